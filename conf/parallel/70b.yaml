@@ -1,0 +1,5 @@
+# @package _global_
+# From sixty-four 80 GB GPUs.
+parallel: {tensor: 8, pipeline: 4, sequence: true}
+model: {recompute: true, offload_reference: true}
+batch: {max_tokens: 8192}

@@ -1,0 +1,4 @@
+# @package _global_
+# From eight 80 GB GPUs.
+parallel: {tensor: 4, sequence: true}
+batch: {max_tokens: 8192}

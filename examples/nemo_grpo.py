@@ -1,0 +1,11 @@
+"""Train with GRPO. With no arguments it learns shortest paths on a small graph, with no download.
+
+python examples/nemo_grpo.py +trainer.devices=8 parallel=tp2_pp2
+python examples/nemo_grpo.py task=arithmetic
+python examples/nemo_grpo.py model.path=MODEL data.train=prompts.jsonl reward.fn=rewards.py:score
+"""
+
+from nemo_rl.cli import example
+
+if __name__ == "__main__":
+    example("grpo")

@@ -1,0 +1,26 @@
+"""Align language models with ILQL, PPO and their relatives, on Megatron-Core."""
+
+from importlib import import_module
+from typing import Any
+
+# Imported on first use: the command line must catch signals before PyTorch has loaded.
+_HOMES = {
+    "train": "api",
+    "Algorithm": "algorithms.base",
+    "OnlineAlgorithm": "algorithms.online",
+    "ILQL": "algorithms.ilql",
+    "PPO": "algorithms.ppo",
+    "GRPO": "algorithms.grpo",
+    "RLOO": "algorithms.rloo",
+    "RFT": "algorithms.rft",
+    "DataModule": "lightning.datamodule",
+    "MegatronStrategy": "lightning.strategy",
+    "UserError": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nemo_rl' has no attribute {name!r}")
+    return getattr(import_module(f"nemo_rl.{_HOMES[name]}"), name)

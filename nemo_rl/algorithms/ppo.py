@@ -1,0 +1,150 @@
+"""Proximal policy optimization (Schulman et al. 2017), for text as in Ziegler et al. 2019, arXiv:1909.08593.
+
+    r     = -kl_weight (log pi_old - log pi_ref), plus the reply's reward on its last token
+    A     = whitened generalised advantage estimates of r; R = A + V_old before whitening
+    loss  = -min(ratio A, clip(ratio) A) + value_weight / 2 * max((V - R)^2, (clip(V) - R)^2)
+
+A reply that is cut at the length limit ends its episode like any other.
+"""
+
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from nemo_rl.algorithms.online import OnlineAlgorithm, OnlineSettings, clipped_objective
+from nemo_rl.batch import Batch
+from nemo_rl.policy import Blueprint, Head, Output
+from nemo_rl.settings import Fraction
+
+
+class PPOSettings(OnlineSettings):
+    minibatches: PositiveInt = 4
+    epochs: PositiveInt = 4
+    clip: PositiveFloat = 0.2
+    value_clip: PositiveFloat = 0.2
+    value_weight: NonNegativeFloat = 1.0
+    entropy_weight: NonNegativeFloat = 0.0
+    gamma: Fraction = 1.0
+    gae_lambda: Fraction = 0.95
+    whiten: bool = True
+    kl_weight: NonNegativeFloat = 0.05
+    kl_target: PositiveFloat | None = None
+    kl_horizon: PositiveInt = 10_000
+    scale_rewards: bool = False
+    reward_clip: PositiveFloat | None = 10.0
+    critic: Literal["shared", "separate"] = "shared"
+    head_width: PositiveInt | None = None
+
+
+class PPO(OnlineAlgorithm):
+    Settings = PPOSettings
+    settings: PPOSettings
+    defaults: ClassVar = {"optim": {"lr": 3e-5}}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.state |= {
+            "kl_weight": self.settings.kl_weight,
+            "reward_count": 0,
+            "reward_mean": 0,
+            "reward_m2": 0,
+        }
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.settings.kl_weight > 0
+
+    def heads(self) -> tuple[Head, ...]:
+        return (Head("value", self.head_width()),)
+
+    def blueprints(self) -> dict[str, Blueprint]:
+        plan = super().blueprints()["policy"]
+        if self.settings.critic == "shared":
+            return {"policy": plan}
+        return {"policy": replace(plan, heads=()), "critic": replace(plan, language=False, reference=False)}
+
+    def prepare(self, batch: Batch) -> Batch:
+        s, values = self.settings, batch["old_value"]
+        scores = (
+            batch["rewards"] / self._running_spread(batch["rewards"]) if s.scale_rewards else batch["rewards"]
+        )
+        scores = scores.clamp(-s.reward_clip, s.reward_clip) if s.reward_clip else scores
+        rewards = batch.last * scores[:, None].float()
+        if self.needs_reference:
+            rewards -= self.state["kl_weight"] * (batch["old_logprobs"] - batch["reference_logprobs"])
+            self.metrics["rollout/kl_weight"] = self.state["kl_weight"]
+        advantages = discounted_sums(rewards + s.gamma * batch.next(values) - values, s.gamma * s.gae_lambda)
+        returns = advantages + values
+        if (spread := returns[batch.mask].var(correction=0).item()) > 0:
+            self.metrics["train/explained_variance"] = (
+                1 - advantages[batch.mask].var(correction=0).item() / spread
+            )
+        return batch.add(
+            returns=returns, advantages=whiten(advantages, batch.mask) if s.whiten else advantages
+        )
+
+    def _running_spread(self, rewards: Tensor) -> float:
+        """The standard deviation of all rewards so far, these included."""
+        state = self.state
+        for reward in rewards.tolist():
+            state["reward_count"] += 1
+            step = reward - state["reward_mean"]
+            state["reward_mean"] += step / state["reward_count"]
+            state["reward_m2"] += step * (reward - state["reward_mean"])
+        return (state["reward_m2"] / state["reward_count"]) ** 0.5 or 1.0
+
+    def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
+        metrics = clipped_objective(batch, output, self.settings.clip)
+        loss = metrics["policy_loss"]
+        if self.settings.entropy_weight:
+            loss = loss - self.settings.entropy_weight * batch.token_mean(output["entropy"])
+        if "value" not in output:
+            return loss, metrics
+        value_loss, value_metrics = self._value_loss(batch, output)
+        return loss + value_loss, metrics | value_metrics
+
+    def _value_loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
+        value, old, returns, clip = (
+            output["value"],
+            batch["old_value"],
+            batch["returns"],
+            self.settings.value_clip,
+        )
+        held = value.clamp(old - clip, old + clip)
+        loss = batch.token_mean(torch.maximum((value - returns) ** 2, (held - returns) ** 2)) / 2
+        return self.settings.value_weight * loss, {"value_loss": loss}
+
+    def update(self, batch: Batch, lr: float) -> dict[str, float]:
+        metrics = super().update(batch, lr)
+        if "critic" not in self.policies:
+            return metrics
+        critic = self.policies["critic"].update(batch, self._value_loss, lr)
+        norm = float(np.hypot(metrics["grad_norm"], critic["grad_norm"]))
+        return metrics | critic | {"loss": metrics["loss"] + critic["loss"], "grad_norm": norm}
+
+    def after_updates(self) -> None:
+        s = self.settings
+        if s.kl_target and self.needs_reference:
+            kl, samples = self.metrics["rollout/kl"], self.metrics["train/episodes"]
+            self.state["kl_weight"] = adapt(self.state["kl_weight"], kl, s.kl_target, samples / s.kl_horizon)
+
+
+def adapt(weight: float, kl: float, target: float, share_of_horizon: float) -> float:
+    return weight * (1 + min(max(kl / target - 1, -0.2), 0.2) * min(share_of_horizon, 1))
+
+
+def discounted_sums(terms: Tensor, discount: float) -> Tensor:
+    """For each column, its term plus the discounted sum of those after it. Padding must be zero."""
+    sums = terms.numpy().T.copy()
+    for column in reversed(range(len(sums) - 1)):
+        sums[column] += discount * sums[column + 1]
+    return torch.from_numpy(sums.T.copy())
+
+
+def whiten(values: Tensor, mask: Tensor) -> Tensor:
+    variance, mean = torch.var_mean(values[mask], correction=0)
+    return mask * (values - mean) * (variance + 1e-8).rsqrt()

@@ -1,0 +1,34 @@
+"""Rejection fine-tuning, as in RAFT (Dong et al. 2023, arXiv:2304.06767).
+
+    loss = the cross-entropy of the `keep` best replies to each prompt
+
+Unlike the paper, a reply must also beat the worst of its group, so a group that is all wrong
+teaches nothing.
+"""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from nemo_rl.algorithms.online import OnlineAlgorithm, OnlineSettings
+from nemo_rl.batch import Batch, Episode
+from nemo_rl.policy import Output
+
+
+class RFTSettings(OnlineSettings):
+    group_size: Annotated[int, Field(ge=2)] = 8
+    keep: PositiveInt = 1
+
+
+class RFT(OnlineAlgorithm):
+    Settings = RFTSettings
+    settings: RFTSettings
+    defaults: ClassVar = {"optim": {"lr": 1e-5}}
+
+    def select(self, group: list[Episode]) -> list[Episode]:
+        ranked = sorted(group, key=lambda episode: episode.reward or 0, reverse=True)
+        return [episode for episode in ranked[: self.settings.keep] if episode.reward != ranked[-1].reward]
+
+    def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
+        return -batch.token_mean(output["logprobs"]), {}

@@ -1,0 +1,114 @@
+"""Episodes, and batches of them.
+
+Shapes: B episodes; A, the most tokens that the policy chose in any of them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """Token ids, and which of them the policy chose: never the first, always the last."""
+
+    tokens: np.ndarray
+    chosen: np.ndarray
+    reward: float | None = None
+    row: int = 0
+    sampled: np.ndarray | None = None  # the sampler's log-probs, for a rollout
+
+    @classmethod
+    def of(cls, prompt: np.ndarray | Sequence[int], reply: np.ndarray | Sequence[int], **about: Any) -> Self:
+        tokens = np.concatenate([prompt, reply]).astype(np.int32)
+        return cls(tokens, np.arange(len(tokens)) >= len(prompt), **about)
+
+    @cached_property
+    def actions(self) -> np.ndarray:
+        """The positions of the chosen tokens."""
+        return np.flatnonzero(self.chosen)
+
+    @property
+    def prompt(self) -> np.ndarray:
+        return self.tokens[: self.actions[0]]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Episodes with named columns, [B] or [B, A]. Column j belongs to the j-th chosen token.
+
+    The means divide by the counts of the whole update, even in a micro-batch. So each is a share,
+    and the shares of all micro-batches and ranks add up to the mean.
+    """
+
+    episodes: Sequence[Episode]
+    mask: Tensor  # [B, A]
+    total_tokens: int
+    total_rows: int
+    columns: dict[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode]) -> Self:
+        lengths = np.array([len(episode.actions) for episode in episodes])
+        mask = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])
+        return cls(episodes, mask, int(lengths.sum()), len(episodes))
+
+    def __len__(self) -> int:
+        return len(self.episodes)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.columns[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.columns
+
+    def add(self, **columns: Tensor) -> Self:
+        return replace(self, columns=self.columns | columns)
+
+    def pad(self, values: Tensor) -> Tensor:
+        """One value for each chosen token, episode after episode, as [B, A] with zeros for padding."""
+        return values.new_zeros(self.mask.shape).masked_scatter(self.mask, values)
+
+    def take(self, rows: Sequence[int]) -> Self:
+        """Some of the episodes, as an update of their own."""
+        part = self.of([self.episodes[row] for row in rows])
+        width = part.mask.shape[1]
+        index = list(rows)
+        return part.add(
+            **{name: x[index, :width] if x.dim() > 1 else x[index] for name, x in self.columns.items()}
+        )
+
+    def split(self, parts: int) -> list[Self]:
+        """At most `parts` updates of neighbouring episodes, even in size."""
+        return [self.take(rows.tolist()) for rows in np.array_split(range(len(self)), min(parts, len(self)))]
+
+    def share(self, rows: Sequence[int], device: torch.device) -> Self:
+        """Some of the episodes, as a micro-batch of this update."""
+        part = self.take(rows)
+        columns = {name: x.to(device, non_blocking=True) for name, x in part.columns.items()}
+        return replace(
+            self, episodes=part.episodes, mask=part.mask.to(device, non_blocking=True), columns=columns
+        )
+
+    @property
+    def last(self) -> Tensor:
+        """[B, A], true at the final token of each episode."""
+        return self.mask & ~self.next(self.mask)
+
+    def next(self, values: Tensor) -> Tensor:
+        """The values of the next state, and zero after the final token."""
+        return torch.nn.functional.pad((values * self.mask)[:, 1:], (0, 1))
+
+    def row_sum(self, values: Tensor) -> Tensor:
+        return torch.where(self.mask, values, 0).sum(1)
+
+    def token_mean(self, values: Tensor) -> Tensor:
+        return self.row_sum(values).sum() / self.total_tokens
+
+    def row_mean(self, values: Tensor) -> Tensor:
+        return values.sum() / self.total_rows

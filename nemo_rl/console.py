@@ -1,0 +1,68 @@
+"""The console. Only global rank 0 writes to it, as NeMo's rank utilities decide."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from tqdm import tqdm
+
+_CELL_CHARACTERS = 240
+
+
+def speaking() -> bool:
+    from nemo.utils.get_rank import is_global_rank_zero
+
+    return is_global_rank_zero()
+
+
+def calm() -> None:
+    """Drop the libraries' chatter, and on other ranks than 0 the warnings that rank 0 shows too."""
+    import huggingface_hub.utils
+    import transformers.utils.logging
+    from nemo.utils import logging as nemo_logging
+
+    nemo_logging.captureWarnings(False)  # importing NeMo would otherwise swallow every warning
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module=r"(megatron|pytorch_lightning|lightning_fabric)\.")
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"(torch|contextlib|copyreg)")
+    transformers.utils.logging.disable_progress_bar()
+    if speaking() and sys.stderr.isatty():
+        huggingface_hub.utils.enable_progress_bars()
+    if not speaking():
+        warnings.simplefilter("ignore")
+        logging.disable(logging.WARNING)
+
+
+def say(text: str) -> None:
+    if speaking():
+        tqdm.write(text)
+        sys.stdout.flush()
+
+
+def show_table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    if not speaking():
+        return
+    table = Table(*rows[0], title=Text(title), title_justify="left", min_width=len(title))
+    for row in rows:
+        table.add_row(*(Text(cell(value)) for value in row.values()))
+    console = Console()
+    with console.capture() as captured:
+        console.print(table)
+    say(captured.get().rstrip("\n"))
+
+
+def cell(value: Any) -> str:
+    """A value as short text with no control characters, which a model could use to drive the terminal."""
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if isinstance(value, list):
+        value = value[-1]["content"]
+    text = "" if value is None else str(value)
+    text = text if len(text) <= _CELL_CHARACTERS else text[: _CELL_CHARACTERS - 1] + "…"
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

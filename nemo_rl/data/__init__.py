@@ -1,0 +1,1 @@
+"""From files and lists of records to prompts and episodes."""

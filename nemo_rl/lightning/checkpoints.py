@@ -1,0 +1,86 @@
+"""Saving and restoring: all ranks write side by side, and rank 0 publishes the whole and then prunes."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any
+
+from torch import Tensor
+
+from nemo_rl import storage
+from nemo_rl.algorithms.base import Algorithm
+from nemo_rl.errors import UserError
+from nemo_rl.models.checkpoint import FORMAT, STATE_FILE, Checkpoint
+from nemo_rl.models.tensors import box_key, write_tensors
+
+
+def save(algorithm: Algorithm, step: int, run: dict[str, Any]) -> None:
+    """`run` is the run's id, identity and best step."""
+    host, policies = algorithm.host, _engines(algorithm)
+    folder, topology = host.folder, host.topology
+    path = folder.checkpoint(step)
+    staged = storage.scratch(path)
+
+    def everywhere(work: Callable[[], Any]) -> list[Any]:
+        """Waits for every rank even if one fails, so that nothing is still writing when the files go."""
+        try:
+            outcome = work()
+        except OSError as error:
+            outcome = error
+        outcomes = topology.gather(outcome)
+        for failure in outcomes:
+            if isinstance(failure, OSError):
+                topology.from_first(lambda: shutil.rmtree(staged, ignore_errors=True))
+                raise UserError(
+                    f"cannot write the checkpoint {path}: {failure}. Earlier checkpoints are whole."
+                )
+        return outcomes
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for name, policy in policies.items():
+            yield from ((f"{name}/{box_key(box)}", box.view) for box in policy.state.owned())
+
+    def write() -> list[str]:
+        staged.mkdir(parents=True, exist_ok=True)
+        paths = (staged / f"rank_{topology.world.rank}_{number}.safetensors" for number in count())
+        written = sorted(set(write_tensors(tensors(), paths).values()))
+        for file in written:
+            storage.sync(file)
+        return [file.name for file in written]
+
+    state = {
+        "format": FORMAT,
+        "step": step,
+        "files": [name for names in everywhere(write) for name in names],
+        "dtype": str(host.dtype).removeprefix("torch."),
+        "updates": {name: policy.optimizer.updates for name, policy in policies.items()},
+        "algorithm": algorithm.state,
+        "model": algorithm.model_settings.model_dump(),
+        "head_settings": algorithm.settings.model_dump(include=set(algorithm.head_settings)),
+        "run": run,
+    }
+
+    def publish() -> None:
+        (staged / STATE_FILE).write_text(json.dumps(state, indent=2))
+        storage.sync(folder.metrics)
+        storage.publish(path)
+        for old in folder.steps()[: -host.run.keep]:
+            if old != (run["best"] or {}).get("step"):
+                storage.discard(folder.checkpoint(old))
+
+    everywhere(publish if topology.world.first else lambda: None)
+
+
+def restore(algorithm: Algorithm, checkpoint: Checkpoint) -> None:
+    for name, policy in _engines(algorithm).items():
+        policy.state.restore(
+            lambda box, name=name: checkpoint.tensors.fill(box._replace(name=f"{name}/{box.name}")),
+            checkpoint.state["updates"][name],
+        )
+    algorithm.state |= checkpoint.state["algorithm"]
+
+
+def _engines(algorithm: Algorithm) -> dict[str, Any]:
+    """The policies as the engine's own objects, whose state algorithms do not see."""
+    return dict(algorithm.policies)

@@ -1,0 +1,104 @@
+"""What a run is: all of its settings, and the part of them that a resume may not change."""
+
+import json
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.algorithms.base import Algorithm
+from nemo_rl.errors import UserError
+from nemo_rl.lightning.datamodule import DataModule
+from nemo_rl.models.adapter import WEIGHTS_FILE
+from nemo_rl.models.source import file_digest
+from nemo_rl.settings import flatten
+
+_PACKAGES = ("nemo-rl-trainer", "torch", "megatron-core", "nemo_toolkit", "pytorch-lightning", "transformers")
+_CONTENTS = {
+    "model.path": "the base model (model.path)",
+    "model.lora.path": "the starting adapter (model.lora.path)",
+    "data.train": "the training data (data.train, as encoded)",
+}
+
+
+def _plain(values: Any) -> Any:
+    return json.loads(
+        json.dumps(values, default=lambda value: getattr(value, "__name__", type(value).__name__))
+    )
+
+
+def resolved_settings(algorithm: Algorithm, data: DataModule) -> dict[str, Any]:
+    trainer, host, kind = algorithm.trainer, algorithm.host, type(algorithm)
+    return _plain(
+        {
+            "task": host.task,
+            "logger": host.logger,
+            "algorithm": {
+                "_target_": f"{kind.__module__}.{kind.__qualname__}",
+                **algorithm.settings.model_dump(),
+            },
+            "model": algorithm.model_settings.model_dump(),
+            "parallel": host.parallel.model_dump(),
+            "data": data.settings.model_dump(),
+            "batch": {"size": data.batch_size, "max_tokens": host.max_tokens},
+            "optim": algorithm.optim.model_dump(),
+            "generation": algorithm.generation.model_dump()
+            | {"eval": algorithm.generation.evaluation.model_dump()},
+            "reward": algorithm.reward.model_dump(),
+            "run": host.run.model_dump() | {"dir": str(host.folder.path)},
+            "trainer": {
+                "accelerator": host.root_device.type,
+                "devices": trainer.num_devices,
+                "num_nodes": trainer.num_nodes,
+                "precision": trainer.precision,
+                "max_steps": host.steps,
+            },
+            "versions": {name: _version(name) for name in _PACKAGES},
+        }
+    )
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def identity(algorithm: Algorithm, data: DataModule) -> dict[str, Any]:
+    """Files count by their content, so they may move."""
+    model = algorithm.model_settings
+    values = {
+        "algorithm": type(algorithm).__name__,
+        "model.path": algorithm.source.fingerprint(),
+        "data.train": data.fingerprint,
+        "data.shuffle": data.settings.shuffle,
+        "batch.size": data.batch_size,
+        "run.seed": algorithm.host.seed,
+        "model.num_layers_unfrozen": model.num_layers_unfrozen,
+        **flatten(model.lora.model_dump(), "model.lora."),
+        "model.lora.path": model.lora.path and file_digest(Path(model.lora.path) / WEIGHTS_FILE),
+        **flatten(algorithm.settings.model_dump(exclude=set(algorithm.decoding_settings)), "algorithm."),
+        **flatten(algorithm.optim.model_dump(), "optim."),
+    }
+    if algorithm.online:
+        values |= flatten(
+            algorithm.generation.model_dump(exclude={"eval", "max_cache_tokens"}), "generation."
+        )
+        values |= {"reward": algorithm.panel.weights, "reward.label": algorithm.reward.label}
+    return _plain(values)
+
+
+def check_same(stored: dict[str, Any], current: dict[str, Any], folder: Path) -> None:
+    """A setting that the stored run's release did not have is not compared."""
+    changed = [key for key, value in stored.items() if key in current and current[key] != value]
+    if changed:
+        names = ["algorithm"] if "algorithm" in changed else changed
+        changes = [
+            f"{_CONTENTS[key]} differs"
+            if key in _CONTENTS
+            else f"{key} was {stored[key]}, and is now {current[key]}"
+            for key in names
+        ]
+        raise UserError(
+            f"run.dir={folder} holds another run: {'; '.join(changes)}. Undo that to resume, or choose a new run.dir."
+        )

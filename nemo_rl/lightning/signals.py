@@ -1,0 +1,46 @@
+"""Requests to stop. A handler only takes note; the ranks agree on it when the step ends."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+REQUEUE = 75  # EX_TEMPFAIL
+
+# `scancel` and `docker stop` send SIGTERM, so that must not bring the job back. Slurm itself
+# requeues a job that it preempts.
+EXIT_CODES = {"SIGUSR1": REQUEUE, "trainer.max_time": REQUEUE, "SIGINT": 130, "SIGTERM": 143}
+SIGNALS = (signal.SIGUSR1, signal.SIGINT, signal.SIGTERM)
+
+received: set[str] = set()
+training = threading.Event()  # before it is set there is nothing to save
+
+
+def _note(number: int, _: Any) -> None:
+    name = signal.Signals(number).name
+    if name == "SIGINT" and (name in received or not training.is_set()):
+        os._exit(EXIT_CODES[name])
+    if name == "SIGINT" and os.environ.get("RANK") == "0":
+        os.write(sys.stderr.fileno(), b"\nSaving when this step ends. Press Ctrl-C again to quit now.\n")
+    received.add(name)
+
+
+def listen() -> dict[int, Any]:
+    """Returns the handlers that were there."""
+    main = threading.current_thread() is threading.main_thread()
+    return {number: signal.signal(number, _note) for number in SIGNALS if main}
+
+
+@contextmanager
+def listening() -> Iterator[None]:
+    before = listen()
+    try:
+        yield
+    finally:
+        received.clear()
+        training.clear()
+        for number, handler in before.items():
+            signal.signal(number, handler)

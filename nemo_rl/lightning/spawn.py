@@ -1,0 +1,50 @@
+"""Starting the other ranks of a node, by running this process's own command again."""
+
+import atexit
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+from lightning_fabric.plugins.environments.lightning import find_free_network_port
+
+from nemo_rl.errors import UserError
+from nemo_rl.lightning.placement import Placement
+from nemo_rl.lightning.signals import SIGNALS
+
+_PR_SET_PDEATHSIG = 1
+
+
+def spawn(placement: Placement) -> tuple[Placement, list[subprocess.Popen[bytes]]]:
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    if not (script and os.path.exists(script)) and "-c" not in sys.orig_argv:
+        raise UserError(
+            "several devices need a script, which each rank runs; a notebook or shell can use one"
+        )
+    placement = replace(placement, port=placement.port or find_free_network_port())
+    prctl = ctypes.CDLL(None).prctl
+
+    def tie_to_parent() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        for number in SIGNALS:  # until the rank has its own handlers; this process hears them meanwhile
+            signal.signal(number, signal.SIG_IGN)
+
+    children = []
+    for local in range(1, placement.devices):
+        variables = {
+            "MASTER_ADDR": placement.address,
+            "MASTER_PORT": placement.port,
+            "WORLD_SIZE": placement.world,
+            "LOCAL_WORLD_SIZE": placement.devices,
+            "RANK": placement.rank + local,
+            "LOCAL_RANK": local,
+        }
+        env = os.environ | {name: str(value) for name, value in variables.items()}
+        command = [sys.executable, *sys.orig_argv[1:]]
+        children.append(
+            subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, preexec_fn=tie_to_parent)
+        )  # noqa: PLW1509
+        atexit.register(children[-1].wait)
+    return placement, children

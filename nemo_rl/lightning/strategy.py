@@ -1,0 +1,246 @@
+"""The Lightning strategy: it starts the ranks, opens the run folder, and builds the policies."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from lightning_fabric.plugins.environments import LightningEnvironment
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.plugins.precision import Precision
+from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.strategies.launchers.launcher import _Launcher
+
+from nemo_rl import console
+from nemo_rl.errors import UserError
+from nemo_rl.lightning import signals
+from nemo_rl.lightning.folder import RunFolder
+from nemo_rl.lightning.lifeline import Lifeline
+from nemo_rl.lightning.placement import Placement, detect, place
+from nemo_rl.lightning.settings import BatchSettings, ParallelSettings, RunSettings
+from nemo_rl.lightning.spawn import spawn
+from nemo_rl.lightning.supervisor import Supervisor
+from nemo_rl.policy import Blueprint, Policy
+from nemo_rl.stopwatch import Stopwatch
+
+if TYPE_CHECKING:
+    from nemo_rl.mcore.topology import Topology
+
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "hpu": "hccl"}
+_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
+_MAX_TOKENS = {"cpu": 2048, "cuda": 8192, "hpu": 8192}
+
+
+class MegatronStrategy(DDPStrategy):
+    """`max_tokens` is `batch.max_tokens`, and `run` holds the `run.*` settings."""
+
+    topology: "Topology"
+    folder: RunFolder
+
+    def __init__(
+        self, *, max_tokens: int | None = None, run: Mapping[str, Any] | None = None, **parallel: Any
+    ) -> None:
+        super().__init__(cluster_environment=_Environment())
+        self.parallel = ParallelSettings.parse(parallel, "parallel")
+        self.run = RunSettings.parse(run, "run")
+        self._max_tokens = BatchSettings.parse({"max_tokens": max_tokens}, "batch").max_tokens
+        self.seed, self.started = self.run.seed, time.monotonic()
+        self.steps = 0  # of the whole run, known once the data is read
+        self.exit_code = 0
+        self.task: str | None = None
+        self.logger: str | None = None  # the name of one to make in the run folder, in place of the trainer's
+        self._running = False
+
+    @property
+    def precision_plugin(self) -> Precision:
+        return self._precision_plugin or Precision()
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Precision | None) -> None:
+        """The precision selects Megatron's dtype. Lightning casts nothing."""
+        self._precision_plugin = Precision()
+        self._precision_plugin.precision = plugin.precision if plugin else "32-true"
+        if self._precision_plugin.precision not in _DTYPES:
+            raise UserError(
+                f"trainer.precision={self._precision_plugin.precision}: use {' or '.join(_DTYPES)}"
+            )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision_plugin.precision]
+
+    @property
+    def max_tokens(self) -> int:
+        return self._max_tokens or _MAX_TOKENS[self.root_device.type]
+
+    def set_world_ranks(self) -> None:
+        """Lightning calls this while it builds the trainer, so a wrong launch fails at once."""
+        self.parallel.check(self.num_processes, self.num_nodes)
+        self.placement = place(
+            detect(os.environ, os.isatty(0)), self.num_processes, self.num_nodes, os.environ
+        )
+        assert isinstance(self.cluster_environment, _Environment)
+        self.cluster_environment.placement = self.placement
+        os.environ["RANK"] = str(self.placement.rank)  # the first thing that NeMo's rank utilities read
+        super().set_world_ranks()
+        console.calm()
+
+    def _configure_launcher(self) -> None:
+        self._launcher = _Launch(self)
+
+    @contextmanager
+    def running(self, name: str) -> Iterator[None]:
+        """While this is open, all ranks are up and the run folder is ours. On several ranks, an error ends the process."""
+        if self._running:
+            yield
+            return
+        with (
+            signals.listening(),
+            self._ranks(),
+            RunFolder.open(self.run.dir, name, self.topology) as self.folder,
+        ):
+            self._running, self.exit_code = True, 0
+            try:
+                yield
+            finally:
+                self._running = False
+        if self.exit_code:
+            sys.exit(self.exit_code)
+
+    @contextmanager
+    def _ranks(self) -> Iterator[None]:
+        if self.world_size == 1:
+            self._join(self.placement)
+            yield
+            return
+        if self.parallel.tensor > 1:
+            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap counts on it
+        if dist.is_initialized() and dist.get_world_size() != self.world_size:
+            dist.destroy_process_group()
+        fresh = self.placement.spawns and not dist.is_initialized()
+        placement, children = spawn(self.placement) if fresh else (self.placement, [])
+        lifeline = Lifeline(placement, children)
+        try:
+            self._join(placement)
+            lifeline.connect(self.topology.from_first)
+            yield
+            lifeline.close(self.barrier)
+        except BaseException as error:
+            lifeline.fail(error)
+
+    def _join(self, placement: Placement) -> None:
+        from nemo.utils import AppState
+
+        from nemo_rl.mcore.topology import Topology
+
+        device = self.root_device
+        if device.type not in _BACKENDS:
+            raise UserError(f"trainer.accelerator={device.type}: use cpu, gpu or hpu")
+        if "OMP_NUM_THREADS" not in os.environ and placement.devices > 1:
+            cores = len(os.sched_getaffinity(0))
+            torch.set_num_threads(max(1, min(cores, (os.cpu_count() or 1) // placement.devices)))
+        assert self.accelerator
+        self.accelerator.setup_device(device)
+        backend = _BACKENDS[device.type]
+        if dist.is_initialized() and (dist.get_backend(), dist.get_world_size()) != (
+            backend,
+            placement.world,
+        ):
+            dist.destroy_process_group()
+        if not dist.is_initialized():
+            host = f"[{placement.address}]" if ":" in placement.address else placement.address
+            meeting: dict[str, Any] = (
+                {"init_method": f"tcp://{host}:{placement.port}"}
+                if placement.world > 1
+                else {"store": dist.HashStore()}
+            )
+            dist.init_process_group(backend, rank=placement.rank, world_size=placement.world, **meeting)
+        self.topology = topology = Topology(**self.parallel.model_dump(), device=device)
+        self.stopwatch = Stopwatch(device)
+        state = AppState()
+        state.global_rank, state.local_rank, state.world_size = (
+            placement.rank,
+            placement.local,
+            placement.world,
+        )
+        for name, axis in (
+            ("tensor_model", topology.tensor),
+            ("pipeline_model", topology.pipeline),
+            ("data", topology.data),
+        ):
+            setattr(state, f"{name}_parallel_rank", axis.rank)
+            setattr(state, f"{name}_parallel_size", axis.size)
+
+    def build_policy(self, blueprint: Blueprint) -> Policy:
+        from nemo_rl.mcore.policy import MegatronPolicy
+
+        return MegatronPolicy(
+            blueprint, self.topology, self.dtype, self.max_tokens, self.seed, self.stopwatch
+        )
+
+    def setup_environment(self) -> None:
+        """`running` has done it."""
+
+    def tensor_init_context(self, empty_init: bool | None = None) -> Any:
+        """The engine places every tensor itself."""
+        return nullcontext()
+
+    def configure_ddp(self) -> None:
+        """Each policy has Megatron's own wrapper."""
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self.topology.gather(None)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return self.topology.gather(obj)[src] if hasattr(self, "topology") else obj
+
+    def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        return batch
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        raise UserError(
+            "Lightning's checkpoints cannot hold a sharded model. Ours are in run.dir; see run.save_every."
+        )
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        raise UserError("ckpt_path is not used. To resume, give MegatronStrategy the same run={'dir': ...}.")
+
+
+class _Environment(LightningEnvironment):
+    """Tells Lightning the placement, so that it detects no cluster of its own."""
+
+    placement: Placement
+
+    def local_rank(self) -> int:
+        return self.placement.local
+
+    def node_rank(self) -> int:
+        return self.placement.node
+
+    def teardown(self) -> None:
+        """Leaves the launcher's variables for the next trainer."""
+
+
+class _Launch(_Launcher):
+    def __init__(self, strategy: MegatronStrategy) -> None:
+        self._strategy = strategy
+
+    @property
+    def is_interactive_compatible(self) -> bool:
+        return self._strategy.world_size == 1
+
+    def launch(
+        self, function: Callable[..., Any], *args: Any, trainer: Trainer | None = None, **kwargs: Any
+    ) -> Any:
+        assert trainer
+        module: LightningModule = args[0]
+        Supervisor.attach(trainer, module)
+        with self._strategy.running(type(module).__name__.lower()):
+            return function(*args, **kwargs)
+
+    def kill(self, signum: Any) -> None:
+        """The lifeline ends the other ranks."""

@@ -1,0 +1,13 @@
+"""The engine: the only code that imports Megatron or knows how a model is spread over ranks."""
+
+import logging
+import warnings
+
+# Megatron warns about each optional package that it lacks, on every rank.
+logging.getLogger("megatron").setLevel(logging.ERROR)
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    import megatron.core.distributed
+    import megatron.core.models.gpt
+    import megatron.core.optimizer
+    import megatron.core.pipeline_parallel  # noqa: F401

@@ -1,0 +1,118 @@
+"""Causal attention over a packed run of T tokens. Queries, keys and values are [T, heads, head size]."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from nemo_rl.mcore.kernels import upload
+from nemo_rl.mcore.packing import Segment
+
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+"""Takes the layer's number on this stage, then queries, keys and values."""
+
+
+def over(segments: Sequence[Segment], flash: bool, device: torch.device) -> Attend:
+    return (_Flash if flash else _Bucketed)(segments, device)
+
+
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    starts: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    used: Tensor | None = None,
+) -> Tensor:
+    """PyTorch's build of FlashAttention, whose public wrapper has other arguments in each release.
+
+    With more keys than queries its causal mask aligns with the last key. `used` counts the keys of
+    each segment, where they do not fill it.
+    """
+    forward = torch.ops.aten._flash_attention_forward
+    return forward(query, key, value, *starts, *longest, 0.0, used is None, False, seqused_k=used)[0]
+
+
+class _Flash:
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        queries = [len(segment.tokens) for segment in segments]
+        keys = [len(segment.tokens) + len(segment.prefix) for segment in segments]
+        self._starts = (
+            upload(np.cumsum([0, *queries]), device, np.int32),
+            upload(np.cumsum([0, *keys]), device, np.int32),
+        )
+        self._longest = max(queries), max(keys)
+        self._keys = None if keys == queries else upload(np.concatenate([s.keys for s in segments]), device)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self._keys is not None:
+            key, value = key[self._keys], value[self._keys]
+        return flash_attention(query, key, value, self._starts, self._longest)
+
+
+class _Bucketed:
+    """SDPA on batches of segments of like length, so that cost follows the segments and not the run."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        buckets = defaultdict(list)
+        for segment in segments:
+            # Under 16 tokens a further call costs more than the padding that it saves.
+            sizes = (max(size - 1, 15).bit_length() for size in (len(segment.tokens), len(segment.keys)))
+            buckets[tuple(sizes)].append(segment)
+        queries, keys = [], []
+        self._masks: list[Tensor | None] = []
+        origin = np.empty(segments[-1].tokens.stop, np.int64)
+        done = 0
+        for bucket in buckets.values():
+            queries.append(_padded([np.arange(s.tokens.start, s.tokens.stop) for s in bucket]))
+            keys.append(_padded([s.keys for s in bucket]))
+            self._masks.append(_mask(bucket, queries[-1].shape[1], keys[-1].shape[1], device))
+            for segment in bucket:
+                origin[segment.tokens.start : segment.tokens.stop] = done + np.arange(len(segment.tokens))
+                done += queries[-1].shape[1]
+        self._queries, self._keys = _Gather(queries, device), _Gather(keys, device)
+        self._origin = upload(origin, device)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        grouped = query.shape[1] != key.shape[1]
+        outputs = [
+            scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
+            .transpose(1, 2)
+            .flatten(0, 1)
+            for q, k, v, mask in zip(
+                self._queries(query), self._keys(key), self._keys(value), self._masks, strict=True
+            )
+        ]
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._origin)
+
+
+class _Gather:
+    """From [T, heads, size] to one [segments, heads, length, size] for each bucket."""
+
+    def __init__(self, indices: list[np.ndarray], device: torch.device) -> None:
+        self._shapes = [index.shape for index in indices]
+        self._index = upload(np.concatenate([index.ravel() for index in indices]), device)
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        parts = x.index_select(0, self._index).split([rows * length for rows, length in self._shapes])
+        return [
+            part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self._shapes, strict=True)
+        ]
+
+
+def _padded(rows: list[np.ndarray]) -> np.ndarray:
+    """Each row filled out with its own last index. No real query sees that far."""
+    lengths = np.array([len(row) for row in rows])
+    within = np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
+    return np.concatenate(rows)[(np.cumsum(lengths) - lengths)[:, None] + within]
+
+
+def _mask(bucket: list[Segment], queries: int, keys: int, device: torch.device) -> Tensor | None:
+    """SDPA's own causal mask aligns with the first key, which is wrong after a prefix."""
+    if not any(segment.prefix for segment in bucket):
+        return None
+    ahead = torch.arange(keys, device=device) - torch.arange(queries, device=device)[:, None]
+    return ahead <= upload([len(segment.prefix) for segment in bucket], device)[:, None, None, None]

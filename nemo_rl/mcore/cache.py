@@ -1,0 +1,82 @@
+"""The key/value cache: a slot of fixed length for each row being decoded."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from nemo_rl.mcore import attention
+from nemo_rl.mcore.attention import Attend
+from nemo_rl.mcore.kernels import upload
+from nemo_rl.mcore.model import Stage
+from nemo_rl.mcore.packing import Run
+
+
+def token_bytes(stage: Stage) -> int:
+    a = stage.architecture
+    return 2 * len(stage.span) * a.kv_heads // stage.topology.tensor.size * a.head_size * stage.dtype.itemsize
+
+
+class Cache:
+    """The live rows fill the first slots, so attention reads them in place, with no gather."""
+
+    def __init__(self, stage: Stage, slots: int, length: int) -> None:
+        a, self._device = stage.architecture, stage.topology.device
+        self._flash, self.length = stage.flash, length
+        shape = (len(stage.span), 2, slots, length, a.kv_heads // stage.topology.tensor.size, a.head_size)
+        self._data = torch.zeros(shape, dtype=stage.dtype, device=self._device)
+        self._layers = [
+            tuple(layer.flatten(1, 2)) for layer in self._data
+        ]  # keys, values: [slots * length, ...]
+        self._starts = torch.arange(slots + 1, device=self._device) * length
+        self._flash_starts = (
+            torch.arange(slots + 1, dtype=torch.int32, device=self._device),
+            self._starts.int(),
+        )
+
+    def move(self, source: int, target: int, length: int) -> None:
+        self._data[:, :, target, :length] = self._data[:, :, source, :length]
+
+    def prefilling(self, run: Run, prompts: Sequence[range], first_slot: int) -> Attend:
+        """Attention over a run of prompts that also stores them. `prompts` has each new slot's place in the run."""
+        attend = attention.over(run.segments, self._flash, self._device)
+        sources = upload(np.concatenate([np.arange(span.start, span.stop) for span in prompts]), self._device)
+        places = [slot * self.length + np.arange(len(span)) for slot, span in enumerate(prompts, first_slot)]
+        targets = upload(np.concatenate(places), self._device)
+
+        def store_and_attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            self._store(layer, targets, key[sources], value[sources])
+            return attend(layer, query, key, value)
+
+        return store_and_attend
+
+    def stepping(self, positions: Tensor, longest: int) -> Attend:
+        """Attention for one new token in each of the first slots, none of which reaches past `longest`."""
+        rows = len(positions)
+        targets = self._starts[:rows] + positions
+        if self._flash:
+            starts = self._flash_starts[0][: rows + 1], self._flash_starts[1][: rows + 1]
+            used = positions.int() + 1
+        else:
+            unseen = torch.arange(longest, device=self._device) > positions[:, None, None, None]
+            mask = self._data.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
+            live = self._data[:, :, :rows, :longest].transpose(3, 4).flatten(0, 1).unbind()
+
+        def store_and_attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            self._store(layer, targets, key, value)
+            if self._flash:
+                return attention.flash_attention(query, *self._layers[layer], starts, (1, longest), used)
+            # The query heads that share a key head stand in as positions of one head.
+            grouped = query.unflatten(1, (key.shape[1], -1))
+            return scaled_dot_product_attention(grouped, live[2 * layer], live[2 * layer + 1], mask).flatten(
+                1, 2
+            )
+
+        return store_and_attend
+
+    def _store(self, layer: int, targets: Tensor, key: Tensor, value: Tensor) -> None:
+        keys, values = self._layers[layer]
+        keys.index_copy_(0, targets, key)
+        values.index_copy_(0, targets, value)

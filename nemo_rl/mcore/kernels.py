@@ -1,0 +1,53 @@
+"""The choice of kernel for each device."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib import import_module
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@cache
+def compiled_extension(name: str, device: torch.device) -> bool:
+    """Whether a CUDA extension can be used. Apex may be installed without its own, as plain Python."""
+    try:
+        return device.type == "cuda" and bool(import_module(name))
+    except ImportError:
+        return False
+
+
+def fused(function: Function) -> Function:
+    """Compile a chain of elementwise operations when its first argument is on a GPU."""
+    compiled = cache(lambda: torch.compile(function, dynamic=True))
+
+    @wraps(function)
+    def dispatch(first: Tensor, *rest: Any) -> Any:
+        return (compiled() if first.device.type == "cuda" else function)(first, *rest)
+
+    return cast(Function, dispatch)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` in fp32. Rounded to bf16, a logit near 100 would be off by up to 0.25."""
+    if left.dtype != torch.float32 and left.device.type == "cuda":
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, where `total` is fp32, with no temporary of its size."""
+    if left.dtype != torch.float32 and left.device.type == "cuda":
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        total.addmm_(left.float(), right.float())
+
+
+def upload(values: Any, device: torch.device, dtype: type = np.int64) -> Tensor:
+    """Host integers on the device, without waiting for the work queued there."""
+    tensor = torch.from_numpy(np.ascontiguousarray(values, dtype=dtype))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

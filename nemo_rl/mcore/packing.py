@@ -1,0 +1,125 @@
+"""Episodes as flat runs of tokens, with no padding and each shared prompt once."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nemo_rl.batch import Episode
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Tokens that attend causally to each other, and to all of `prefix`."""
+
+    tokens: range
+    prefix: range = range(0)
+
+    @property
+    def keys(self) -> np.ndarray:
+        return np.concatenate([np.arange(part.start, part.stop) for part in (self.prefix, self.tokens)])
+
+
+class Run:
+    """A flat run of tokens, built segment by segment."""
+
+    def __init__(self) -> None:
+        self.segments: list[Segment] = []
+        self.length = 0
+        self._tokens: list[np.ndarray] = []
+
+    def add(self, tokens: np.ndarray, prefix: range = range(0)) -> range:
+        span = range(self.length, self.length + len(tokens))
+        if span:
+            self.segments.append(Segment(span, prefix))
+            self._tokens.append(tokens)
+            self.length = span.stop
+        return span
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return np.concatenate(self._tokens)
+
+    @property
+    def positions(self) -> np.ndarray:
+        return np.concatenate([np.arange(len(s.tokens)) + len(s.prefix) for s in self.segments])
+
+
+def by_prompt(prompts: Sequence[np.ndarray]) -> list[list[int]]:
+    """The indices of equal prompts, in order of first appearance."""
+    groups = defaultdict(list)
+    for index, prompt in enumerate(prompts):
+        groups[prompt.tobytes()].append(index)
+    return list(groups.values())
+
+
+def pack(episodes: Sequence[Episode], multiple: int = 1) -> tuple[Run, np.ndarray]:
+    """The run, and for each chosen token, episode after episode, the place in it that predicts the token.
+
+    An episode's last token predicts nothing and is left out. Filler makes the length divide by `multiple`.
+    """
+    run = Run()
+    states: list[np.ndarray] = [np.empty(0)] * len(episodes)
+    for group in by_prompt([episode.prompt for episode in episodes]):
+        prompt = episodes[group[0]].prompt
+        prefix = run.add(prompt) if len(group) > 1 else range(0)
+        for index in group:
+            episode = episodes[index]
+            span = run.add(episode.tokens[len(prefix) : -1], prefix)
+            states[index] = Segment(span, prefix).keys[episode.actions - 1]
+    for _ in range(-run.length % multiple):
+        run.add(np.zeros(1, np.int32))
+    return run, np.concatenate(states)
+
+
+def plan(episodes: Sequence[Episode], max_tokens: int, replicas: int, stages: int) -> list[list[list[int]]]:
+    """For each data-parallel replica its micro-batches, as lists of episode indices.
+
+    The replicas get even loads, each in enough micro-batches to fill a pipeline. A micro-batch is
+    over `max_tokens` only if it is a single episode.
+    """
+    units = _units(episodes, max_tokens)
+    if replicas * stages > 1:
+        fair = -(-sum(size for size, _ in units) // (replicas * stages))
+        # Whole groups balance well only if there are several for each micro-batch.
+        units = _units(episodes, min(max_tokens, fair))
+    shares: list[list[tuple[int, list[int]]]] = [[] for _ in range(replicas)]
+    loads = [0] * replicas
+    for size, members in sorted(units, key=lambda unit: -unit[0]):
+        lightest = loads.index(min(loads))
+        shares[lightest].append((size, members))
+        loads[lightest] += size
+    return [_fill(share, max_tokens, stages) for share in shares]
+
+
+def _units(episodes: Sequence[Episode], limit: int) -> list[tuple[int, list[int]]]:
+    """Episodes that share a prompt, cut to `limit`, each unit with its count of tokens."""
+    units = []
+    for group in by_prompt([episode.prompt for episode in episodes]):
+        shared = size = len(episodes[group[0]].prompt)
+        members: list[int] = []
+        for index in group:
+            own = len(episodes[index].tokens) - 1 - shared
+            if members and size + own > limit:
+                units.append((size, members))
+                size, members = shared, []
+            size += own
+            members.append(index)
+        units.append((size, members))
+    return units
+
+
+def _fill(units: list[tuple[int, list[int]]], max_tokens: int, at_least: int) -> list[list[int]]:
+    """Put units, largest first, each into the emptiest micro-batch, or a new one if it does not fit."""
+    loads = [0] * max(at_least, -(-sum(size for size, _ in units) // max_tokens))
+    batches: list[list[int]] = [[] for _ in loads]
+    for size, members in units:
+        target = loads.index(min(loads))
+        if loads[target] and loads[target] + size > max_tokens:
+            target = len(loads)
+            loads.append(0)
+            batches.append([])
+        loads[target] += size
+        batches[target] += members
+    return [batch for batch in batches if batch]

@@ -1,0 +1,65 @@
+"""LoRA adapters in PEFT's form, in and out."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from nemo_rl.errors import UserError
+from nemo_rl.models.architecture import Architecture, stored_shapes
+from nemo_rl.models.settings import LoraSettings, ModelSettings
+from nemo_rl.models.tensors import TensorFiles
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+_CONFIG_FILE = "adapter_config.json"
+_PREFIX = "base_model.model."
+_VARIANTS = (
+    "use_rslora",
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "layer_replication",
+    "alora_invocation_tokens",
+)
+
+
+def read_adapter(model: ModelSettings, architecture: Architecture) -> TensorFiles:
+    """The adapter to start from, which is empty without `model.lora.path`. It may cover only some linears."""
+    lora = model.lora
+    if not (lora.path and lora.rank):
+        return TensorFiles([])
+    owner, folder = f"model.lora.path={lora.path}", Path(lora.path)
+    try:
+        config = json.loads((folder / _CONFIG_FILE).read_bytes())
+        rank, alpha = config["r"], config["lora_alpha"]
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"{owner} is not the folder of a PEFT LoRA adapter: {error}") from error
+    if used := [name for name in _VARIANTS if config.get(name)]:
+        raise UserError(f"{owner} uses {used[0]}, which is not supported")
+    if rank != lora.rank or not math.isclose(alpha / rank, lora.scale):
+        raise UserError(f"{owner} needs model.lora.rank={rank} model.lora.alpha={alpha}")
+    files = TensorFiles([folder / WEIGHTS_FILE], lambda name: name.removeprefix(_PREFIX))
+    shapes = stored_shapes(architecture.adapters(rank, model.frozen_layers(architecture.layers)))
+    files.expect({name: shape for name, shape in shapes.items() if name in files}, owner)
+    return files
+
+
+def write_adapter(
+    folder: Path, tensors: Mapping[str, Tensor], lora: LoraSettings, base: str, transposed: bool
+) -> None:
+    assert lora.rank
+    folder.mkdir()
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": lora.rank,
+        "lora_alpha": lora.scale * lora.rank,
+        "fan_in_fan_out": transposed,
+        "target_modules": sorted({name.rpartition(".lora_")[0] for name in tensors}),
+    }
+    (folder / _CONFIG_FILE).write_text(json.dumps(config, indent=2))
+    save_file({_PREFIX + name: tensor for name, tensor in tensors.items()}, folder / WEIGHTS_FILE)

@@ -1,0 +1,41 @@
+"""From `config.json` to an architecture. A field that is not understood is refused."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nemo_rl.errors import UserError
+from nemo_rl.models.architecture import Architecture
+from nemo_rl.models.gpt2 import GPT2
+from nemo_rl.models.llama import LLAMA
+
+_FAMILIES = {"gpt2": GPT2, "llama": LLAMA}
+_SHARED = {"model_type", "vocab_size", "tie_word_embeddings", "bos_token_id", "eos_token_id"}
+_FIXED = {"add_cross_attention": False, "is_encoder_decoder": False, "pruned_heads": {}}
+
+# These say where a model came from or how other programs run it, not what it computes.
+INERT = (
+    {"_name_or_path", "architectures", "transformers_version", "dtype", "torch_dtype", "initializer_range"}
+    | {"use_cache", "pad_token_id", "id2label", "label2id", "_num_labels", "problem_type", "return_dict"}
+    | {"output_attentions", "output_hidden_states", "output_past", "chunk_size_feed_forward"}
+    | {"gradient_checkpointing", "_attn_implementation_autoset", "task_specific_params", "tokenizer_class"}
+    | {"transformers.js_config", "unsloth_fixed", "unsloth_version"}
+    | {"do_sample", "max_length", "temperature", "top_k", "top_p"}
+)
+
+
+def describe(fields: Mapping[str, Any]) -> Architecture:
+    from transformers import AutoConfig
+
+    if (kind := fields.get("model_type")) not in _FAMILIES:
+        raise UserError(f"model_type {kind!r} is not supported; these are: {', '.join(_FAMILIES)}")
+    family = _FAMILIES[kind]
+    fixed = {**_FIXED, **family.fixed}
+    for name, value in fields.items():
+        if name in fixed and value != fixed[name]:
+            raise UserError(f"the config field {name}={value!r} is not supported; only {fixed[name]!r} is")
+        if name not in {*fixed, *family.fields, *_SHARED, *INERT}:
+            raise UserError(
+                f"the config field {name!r} is not understood. "
+                "If it does not change what the model computes, remove it from config.json."
+            )
+    return family.describe(AutoConfig.for_model(**fields))

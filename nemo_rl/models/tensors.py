@@ -1,0 +1,101 @@
+"""Named tensors in safetensors files, whole or in boxes. Only the bytes asked for are read."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from nemo_rl.errors import UserError
+from nemo_rl.models.weight import Box
+
+_FILE_BYTES = 4 << 30  # also the most that writing holds in host memory
+
+
+class TensorFiles:
+    """A key is a tensor's name, or `name@row,column` for the box that starts there."""
+
+    def __init__(self, paths: Iterable[Path], rename: Callable[[str], str] = str) -> None:
+        self._boxes: dict[str, list[tuple[Path, str, tuple[int, ...], list[int]]]] = defaultdict(list)
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for path in paths:
+            try:
+                with safe_open(path, "pt") as file:
+                    sizes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+            except (OSError, SafetensorError) as error:
+                raise UserError(f"cannot read {path}: {error}") from error
+            for key, size in sizes.items():
+                stored, _, corner = key.partition("@")
+                name = rename(stored)
+                offset = tuple(map(int, corner.split(","))) if corner else (0,) * len(size)
+                self._boxes[name].append((path, key, offset, size))
+                ends = tuple(at + extent for at, extent in zip(offset, size, strict=True))
+                self.shapes[name] = tuple(map(max, ends, self.shapes.get(name, ends)))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.shapes
+
+    def fill(self, box: Box) -> None:
+        filled = 0
+        for path, key, offset, size in self._boxes[box.name]:
+            low = list(map(max, offset, box.offset))
+            high = [
+                min(at + extent, want.stop) for at, extent, want in zip(offset, size, box.index, strict=True)
+            ]
+            if all(a < b for a, b in zip(low, high, strict=True)):
+                theirs, ours = (
+                    tuple(slice(a - at, b - at) for a, b, at in zip(low, high, corner, strict=True))
+                    for corner in (offset, box.offset)
+                )
+                with safe_open(path, "pt") as file:
+                    filled += box.view[ours].copy_(file.get_slice(key)[theirs]).numel()
+        if filled != box.view.numel():
+            raise UserError(f"the stored tensor {box.name} is missing or incomplete")
+
+    def read(self, name: str) -> Tensor:
+        whole = torch.empty(self.shapes[name], dtype=torch.float32, device="cpu")
+        self.fill(Box(name, (0,) * whole.dim(), whole))
+        return whole
+
+    def expect(self, shapes: Mapping[str, tuple[int, ...]], owner: str, allowed: Iterable[str] = ()) -> None:
+        """Refuse files that do not hold exactly these tensors, besides any of `allowed`."""
+        if extra := self.shapes.keys() - shapes.keys() - set(allowed):
+            raise UserError(f"{owner} has the tensor {min(extra)}, which is not understood")
+        for name, shape in shapes.items():
+            if name not in self:
+                raise UserError(f"{owner} lacks the tensor {name}")
+            if self.shapes[name] != shape:
+                raise UserError(f"{owner} has {name} of shape {list(self.shapes[name])}, not {list(shape)}")
+
+
+def box_key(box: Box) -> str:
+    return f"{box.name}@{','.join(map(str, box.offset))}"
+
+
+def write_tensors(tensors: Iterable[tuple[str, Tensor]], paths: Iterator[Path]) -> dict[str, Path]:
+    """Write into as many of `paths` as are needed. Returns the file of each key."""
+    homes: dict[str, Path] = {}
+    held: dict[str, Tensor] = {}
+    size = 0
+
+    def flush() -> None:
+        path = next(paths)
+        try:
+            save_file(held, path, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        homes.update(dict.fromkeys(held, path))
+        held.clear()
+
+    for key, tensor in tensors:
+        if held and size + tensor.nbytes > _FILE_BYTES:
+            flush()
+            size = 0
+        held[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        size += tensor.nbytes
+    if held:
+        flush()
+    return homes

@@ -1,0 +1,136 @@
+"""The contract between an algorithm and the engine.
+
+Every rank calls each method with the same arguments and gets the same result, so an algorithm is
+written as if the whole batch sat on one device.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, Protocol, TypeVar
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from torch import Tensor
+
+from nemo_rl.batch import Batch
+from nemo_rl.models.settings import ModelSettings
+from nemo_rl.models.source import Source
+from nemo_rl.settings import Fraction, Settings
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimSettings(Settings):
+    lr: NonNegativeFloat = 5e-5
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_steps: NonNegativeInt = 0
+    final_ratio: Fraction = 0.1
+    weight_decay: NonNegativeFloat = 0.0
+    clip: NonNegativeFloat | None = 1.0
+    betas: tuple[_Beta, _Beta] = (0.9, 0.95)
+    eps: PositiveFloat = 1e-8
+
+    def rate(self, step: int, steps: int) -> float:
+        """The learning rate of `step`, counted from 1, in a run of `steps`."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        done = (step - 1 - self.warmup_steps) / max(1, steps - self.warmup_steps)
+        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}[
+            self.schedule
+        ]
+        return self.lr * (self.final_ratio + (1 - self.final_ratio) * left)
+
+
+@dataclass(frozen=True)
+class Head:
+    """A two-layer network on the final hidden state, whose output starts at zero.
+
+    It gives one number, or with `vocabulary` one for each token. With `target` it has an fp32 copy,
+    `<name>_target`, that moves only in `Policy.move_targets`.
+    """
+
+    name: str
+    width: int
+    vocabulary: bool = False
+    target: bool = False
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What an algorithm asks the engine to build."""
+
+    source: Source
+    model: ModelSettings
+    optim: OptimSettings
+    heads: tuple[Head, ...] = ()
+    language: bool = True  # false for a critic, which needs no log-probs
+    reference: bool = False
+    entropy: bool = False
+    temperature: float = 1.0
+
+
+class Output(dict[str, Tensor]):
+    """Numbers for each chosen token, all [B, A] in fp32 with zeros for padding.
+
+    `logprobs`; `entropy` if asked for; each head under its name, a vocabulary head being read at
+    the chosen token; and `<name>_logprobs`, the log-softmax of a trained vocabulary head there.
+    """
+
+
+Loss = Callable[[Batch, Output], tuple[Tensor, dict[str, Tensor]]]
+"""Gives a micro-batch's shares of the loss and of any metrics."""
+
+Steer = Callable[[Tensor, dict[str, Tensor]], Tensor]
+"""Gives the logits to draw from, for log-probs [B, V] and the heads: scalar [B, 1], target [B, V]."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to draw replies. Reply i has its own random stream, keyed by `key` and i."""
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    eos: frozenset[int] = frozenset()
+    stop: Callable[[list[int]], bool] | None = None  # whether a reply's newest token ends it
+    max_cache_tokens: int | None = None
+    key: tuple[int, ...] = field(default=(0,))
+
+
+@dataclass(frozen=True)
+class Reply:
+    tokens: np.ndarray
+    logprobs: np.ndarray  # the sampler's own, at the temperature and before top-k and top-p
+    finish: Literal["eos", "stop", "length"]
+
+
+class Policy(Protocol):
+    workers: int  # how many items `map` runs at once
+
+    def generate(
+        self, prompts: Sequence[np.ndarray], sampling: Sampling, steer: Steer | None = None
+    ) -> list[Reply]:
+        """One reply for each prompt. Equal prompts are read once."""
+
+    def score(self, parts: Sequence[Batch], reference: bool = False) -> Output:
+        """The output for the episodes of all parts, in order; with `reference`, the starting model's."""
+
+    def update(self, batch: Batch, loss: Loss, lr: float) -> dict[str, float]:
+        """One optimizer step, skipped if `loss` or `grad_norm` in the metrics that it returns is not finite."""
+
+    def evaluate(self, batch: Batch, loss: Loss) -> dict[str, float]:
+        """The loss and its metrics, with no update."""
+
+    def move_targets(self, rate: float) -> None:
+        """Move each target head towards its trained head by this share of the distance."""
+
+    def reusing(self) -> AbstractContextManager[None]:
+        """While open, batches of the same episodes are packed once and run the frozen layers once."""
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Run each item on one rank, and give every rank all results. An error on one ends them all."""

@@ -1,0 +1,1 @@
+"""Scores for sampled text, from Python functions and sequence classifiers."""

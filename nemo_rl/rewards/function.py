@@ -1,0 +1,163 @@
+"""Calling a user's function, and checking what it returns."""
+
+import inspect
+import math
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nemo_rl.data.rows import Row
+from nemo_rl.errors import UserError
+
+Scores = list[float | None]
+
+_GRACE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Sample:
+    row: Row
+    output: str
+    text: str  # the prompt as the model read it, then the output
+    tokens: list[int]
+
+    def __str__(self) -> str:
+        return f"the sample with prompt {self.row.prompt!r:.120} and output {self.output!r:.200}"
+
+
+class Function:
+    """A reward or metric function, which is given by keyword the arguments that it accepts."""
+
+    def __init__(self, function: Callable[..., Any], timeout: float, kind: str = "reward") -> None:
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        self._function, self._timeout = function, timeout
+        self._label = f"the {kind} function {self.name}"
+        self._parameters = inspect.signature(function).parameters.values()
+
+    def score(self, samples: Sequence[Sample], tokenizer: Any) -> dict[str, Scores]:
+        return {self.name: self._numbers(self._call(samples, tokenizer), samples)}
+
+    def measure(self, samples: Sequence[Sample], tokenizer: Any) -> dict[str, Scores]:
+        """Metrics by name: each a number for every sample, or one for all."""
+        result = self._call(samples, tokenizer)
+        named = result if isinstance(result, Mapping) else {self.name: result}
+        return {
+            str(name): self._numbers([values] * len(samples) if np.ndim(values) == 0 else values, samples)
+            for name, values in named.items()
+        }
+
+    def _arguments(self, samples: Sequence[Sample], tokenizer: Any) -> dict[str, Any]:
+        columns = dict.fromkeys(name for sample in samples for name in sample.row.extra)
+        offered = {name: [sample.row.extra.get(name) for sample in samples] for name in columns} | {
+            "prompts": [sample.row.prompt for sample in samples],
+            "outputs": [sample.output for sample in samples],
+            "completions": [sample.output for sample in samples],
+            "samples": [sample.text for sample in samples],
+            "completion_ids": [sample.tokens for sample in samples],
+            "tokenizer": tokenizer,
+        }
+        for wanted in self._parameters:
+            named = wanted.kind not in (wanted.VAR_POSITIONAL, wanted.VAR_KEYWORD)
+            if named and wanted.default is wanted.empty and wanted.name not in offered:
+                raise UserError(
+                    f"{self._label} takes {wanted.name!r}, but there are only: {', '.join(offered)}"
+                )
+        if any(wanted.kind == wanted.VAR_KEYWORD for wanted in self._parameters):
+            return offered
+        return {wanted.name: offered[wanted.name] for wanted in self._parameters if wanted.name in offered}
+
+    def _call(self, samples: Sequence[Sample], tokenizer: Any) -> Any:
+        arguments = self._arguments(samples, tokenizer)
+        late = f"{self._label} took more than reward.timeout={self._timeout:g} seconds"
+        try:
+            with _deadline(self._timeout, f"{late} on {len(samples)} samples, the first being {samples[0]}"):
+                return self._function(**arguments)
+        except _Late as error:
+            raise UserError(f"{late} {_where(error, samples)}") from None
+        except (Exception, SystemExit) as error:
+            raise UserError(
+                f"{self._label} raised {type(error).__name__}: {error} {_where(error, samples)}"
+            ) from error
+
+    def _numbers(self, values: Any, samples: Sequence[Sample]) -> Scores:
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(values, list | tuple) or len(values) != len(samples):
+            got = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.60}"
+            raise UserError(
+                f"{self._label} returned {got} for {len(samples)} samples, the first being {samples[0]}. "
+                "Return a list with a number, or None, for each."
+            )
+        for value, sample in zip(values, samples, strict=True):
+            if value is not None and not _finite(value):
+                raise UserError(
+                    f"{self._label} returned {value!r:.60} for {sample}. Return None for no score."
+                )
+        return [None if value is None else float(value) for value in values]
+
+
+def _finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, RuntimeError):
+        return False
+
+
+def _where(error: BaseException, samples: Sequence[Sample]) -> str:
+    """The function's line that failed, and the sample whose text it held then. Nothing is run again."""
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals is not globals()
+    ]
+    ours = [
+        (frame, line) for frame, line in frames if frame.f_code.co_filename == frames[0][0].f_code.co_filename
+    ]
+    place = f"(at {ours[-1][0].f_code.co_filename}:{ours[-1][1]}) " if ours else ""
+    held = {id(value) for frame, _ in frames for value in frame.f_locals.values()}
+    for sample in samples:
+        if id(sample.output) in held or id(sample.text) in held:
+            return f"{place}on {sample}"
+    return f"{place}on {len(samples)} samples, the first being {samples[0]}"
+
+
+class _Late(BaseException):
+    """Not an `Exception`, so that a function which retries on errors cannot swallow it."""
+
+
+@contextmanager
+def _deadline(seconds: float, message: str) -> Iterator[None]:
+    """Interrupt the block when time is up, and end the process if it is stuck where Python cannot.
+
+    The block stays on the calling thread and SIGALRM stays free, since answer checkers use both.
+    """
+    done = threading.Event()
+    main = threading.current_thread() is threading.main_thread()
+
+    def interrupt(*_: Any) -> None:
+        if not done.is_set():
+            raise _Late
+
+    def watch(caller: int) -> None:
+        if done.wait(seconds):
+            return
+        if main:
+            signal.pthread_kill(caller, signal.SIGRTMIN)
+        if not done.wait(_GRACE_SECONDS):
+            print(f"error: {message}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    if main:
+        signal.signal(signal.SIGRTMIN, interrupt)
+    threading.Thread(target=watch, args=(threading.get_ident(),), daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

@@ -1,0 +1,111 @@
+"""The base of every group of settings: validation, with errors that name the key and the fix."""
+
+import difflib
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from nemo_rl.errors import UserError
+
+
+def listed(value: Any) -> Any:
+    """Lets a setting that takes several values be given one, or none."""
+    if value is None:
+        return ()
+    return value if isinstance(value, list | tuple) else (value,)
+
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Location = Annotated[
+    str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
+]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any] | None, prefix: str = "") -> Self:
+        """Validate `values`, which the user knows under the dotted key `prefix`."""
+        try:
+            return cls.model_validate(values or {})
+        except ValidationError as error:
+            # A misspelt key often causes the other faults, so it goes first.
+            fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        path = [part for part in fault["loc"] if isinstance(part, str) and "[" not in part]
+        key = ".".join(filter(None, [prefix, *path]))
+        if fault["type"] == "extra_forbidden":
+            key = next(iter(flatten({key: fault["input"]})), key)
+            raise UserError(f"unknown setting {key}. {suggest(key, cls.dotted_keys(prefix))}")
+        if fault["type"] == "missing":
+            raise UserError(f"{key} is required: add {key}=...")
+        if fault["type"] == "model_type":
+            raise UserError(
+                f"{key}={fault['input']!r}: {key} is a group. {suggest(key, cls.dotted_keys(prefix))}"
+            )
+        raise UserError(f"{key}={fault['input']!r}: {fault['msg'].removeprefix('Value error, ')}")
+
+    @classmethod
+    def dotted_keys(cls, prefix: str = "") -> Iterator[str]:
+        for name, field in cls.model_fields.items():
+            key = f"{prefix}.{name}" if prefix else name
+            if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+                yield from field.annotation.dotted_keys(key)
+            else:
+                yield key
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    return f"Did you mean {difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]}?"
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one, with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = merge(base[key], value) if nested else value
+    return merged
+
+
+def locate(target: str, key: str) -> Any:
+    """The Python object that a setting names as `file.py:name`, `module:name` or `module.name`."""
+    home, _, name = target.rpartition(":" if ":" in target else ".")
+    if not home or name == "py":
+        raise UserError(f"{key}={target}: write it as file.py:name or module:name")
+    try:
+        module = _import_file(Path(home).resolve()) if home.endswith(".py") else import_module(home)
+    except Exception as error:
+        raise UserError(f"{key}={target}: cannot import {home}: {type(error).__name__}: {error}") from error
+    if not callable(getattr(module, name, None)):
+        raise UserError(f"{key}={target}: {home} defines no function or class named {name}")
+    return getattr(module, name)
+
+
+def _import_file(path: Path) -> Any:
+    if str(path) not in sys.modules:
+        spec = spec_from_file_location(str(path), path)
+        assert spec and spec.loader
+        sys.path.append(str(path.parent))  # so that it can import the files beside it
+        module = sys.modules[str(path)] = module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[str(path)]
+            raise
+    return sys.modules[str(path)]

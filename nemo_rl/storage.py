@@ -1,0 +1,48 @@
+"""Files and folders that appear whole or not at all, even if the machine dies."""
+
+import os
+import shutil
+from pathlib import Path
+
+
+def scratch(path: Path) -> Path:
+    """Where `path` is written before it is published."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch(path).write_text(text, encoding="utf-8")
+    publish(path)
+
+
+def publish(path: Path) -> None:
+    """Move `scratch(path)` into place."""
+    staged = scratch(path)
+    for item in [*staged.rglob("*"), staged]:
+        sync(item)
+    if path.is_dir():
+        discard(path)
+    staged.replace(path)
+    sync(path.parent)
+
+
+def discard(folder: Path) -> None:
+    """Delete a folder, so that a kill part of the way leaves nothing under its name."""
+    doomed = folder.with_name(f".{folder.name}.old.partial")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed))
+
+
+def sweep(parent: Path) -> None:
+    """Delete the folders that an interrupted writer left in `parent`."""
+    for leftover in parent.glob(".*.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)

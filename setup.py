@@ -1,0 +1,46 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+GROUPS = [path.name for path in (ROOT / "conf").iterdir() if path.is_dir() and path.name[0] != "_"]
+
+setup(
+    name="nemo-rl-trainer",
+    version="0.1.0",
+    description="ILQL, PPO and GRPO as Lightning modules on Megatron-Core",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=[
+        *find_packages(include=["nemo_rl", "nemo_rl.*"]),
+        "nemo_rl.conf",
+        *(f"nemo_rl.conf.{group}" for group in GROUPS),
+    ],
+    package_dir={"nemo_rl": "nemo_rl", "nemo_rl.conf": "conf"},
+    package_data={"": ["*.yaml"]},
+    install_requires=[
+        "torch>=2.8",  # for products of bf16 matrices with an fp32 result
+        "megatron-core>=0.16.1",
+        "nemo_toolkit>=3.0",
+        "pytorch-lightning>=2.6,!=2.6.2,!=2.6.3",  # those two were reported compromised
+        "hydra-core>=1.3",
+        "omegaconf>=2.3",
+        "transformers>=5.0",
+        "datasets>=4.0",
+        "huggingface_hub",
+        "jinja2",
+        "numpy",
+        "pydantic>=2.7",
+        "rich",
+        "safetensors",
+        "tensorboard",
+        "tqdm",
+    ],
+    extras_require={
+        "wandb": ["wandb"],
+        "test": ["pytest", "pytest-timeout", "peft", "wandb", "ruff", "mypy", "import-linter"],
+    },
+    entry_points={"console_scripts": ["nemo-rl = nemo_rl.cli:main"]},
+)
