@@ -56,7 +56,7 @@ class Rollouts:
     ) -> Self:
         """One reply for each row; a row that is repeated gets a group."""
         sampling = Sampling(
-            **settings.model_dump(exclude={"stop", "eos_ids"}),
+            **settings.model_dump(exclude={"stop", "eos_ids", "eval"}),
             eos=codec.eos_ids | set(settings.eos_ids),
             stop=codec.stopper(settings.stop),
             key=key,

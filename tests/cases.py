@@ -1,0 +1,61 @@
+"""The training runs that are repeated under every layout. A new algorithm joins with one line."""
+
+import tiny
+
+from nemo_rl.settings import merge
+
+# Adam divides by the gradient's size, so with a tiny eps it would blow rounding noise up to a full step.
+_BASE = {
+    "optim": {"lr": 3e-3, "eps": 1e-3, "weight_decay": 0.1, "clip": 1.0},
+    "generation": {"max_new_tokens": 10, "temperature": 0.8, "eos_ids": tiny.ENDS},
+    "eval": tiny.prompts(5),
+}
+_ILQL = _BASE | {
+    "name": "ilql",
+    "algorithm": {"gamma": 0.9, "expectile": 0.7, "cql_weight": 0.1, "awac_weight": 0.5, "awac_beta": 0.3}
+    | {"target_rate": 0.3, "target_every": 2, "beta": 2.0},
+    "generation": {"max_new_tokens": 10, "top_k": 20, "eos_ids": tiny.ENDS},
+    "train": tiny.dialogues(),
+    "batch": {"size": 6, "max_tokens": 60},
+}
+_ONLINE = _BASE | {"train": tiny.prompts(), "batch": {"size": 3, "max_tokens": 60}}
+_PPO = _ONLINE | {
+    "name": "ppo",
+    "algorithm": {
+        "group_size": 2,
+        "minibatches": 2,
+        "epochs": 2,
+        "head_width": 12,
+        "gamma": 0.95,
+        "gae_lambda": 0.9,
+    }
+    | {"clip": 0.05, "value_clip": 0.01, "value_weight": 0.7, "entropy_weight": 0.05, "reward_clip": 1.5}
+    | {"kl_weight": 0.1, "kl_target": 0.5, "kl_horizon": 20, "scale_rewards": True},
+}
+_GROUPS = {"group_size": 4, "minibatches": 1, "epochs": 1}
+_GRPO = _ONLINE | {"name": "grpo", "algorithm": _GROUPS | {"clip": 0.05, "kl_weight": 0.1}}
+
+# Name: the algorithm, the model, and what differs.
+CASES = {
+    "ilql_tied": (_ILQL, "gpt2_heads", {}),
+    "ilql_one_q": (_ILQL, "llama_head", {"batch": {"max_tokens": 7}}),
+    "ilql_frozen_recomputed": (_ILQL, "gpt2_heads", {"model": {"num_layers_unfrozen": 2, "recompute": True}}),
+    "ilql_lora_recomputed": (_ILQL, "gpt2_heads", {"model": {"lora": "gpt2_adapter", "recompute": True}}),
+    "ilql_one_row": (_ILQL, "llama_head", {"batch": {"size": 1}}),
+    "ppo": (_PPO, "gpt2", {"model": {"offload_reference": True}, "batch": {"max_tokens": 1000}}),
+    "ppo_frozen": (_PPO, "llama", {"model": {"num_layers_unfrozen": 1}}),
+    "ppo_lora_top": (_PPO, "llama", {"model": {"lora": "llama_top_adapter", "num_layers_unfrozen": 3}}),
+    "ppo_critic": (_PPO, "llama", {"algorithm": {"critic": "separate"}, "model": {"num_layers_unfrozen": 4}}),
+    "grpo_small_cache": (_GRPO, "llama_tied", {"generation": {"max_cache_tokens": 90}}),
+    "grpo_lora": (_GRPO, "llama", {"model": {"lora": "llama_adapter"}, "algorithm": {"minibatches": 2}}),
+    "rloo": (_GRPO, "gpt2", {"name": "rloo", "algorithm": {"kl_weight": 0.0}}),
+    "rft": (_ONLINE, "llama", {"name": "rft", "algorithm": _GROUPS}),
+}
+
+
+def case(name, models, **changes):
+    base, model, differences = CASES[name]
+    made = merge(merge(base, {"model": {"path": models[model]}}), differences)
+    if adapter := made["model"].get("lora"):
+        made = merge(made, {"model": {"lora": {"rank": 3, "alpha": 6, "path": models[adapter]}}})
+    return merge(made, changes)

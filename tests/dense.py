@@ -1,0 +1,326 @@
+"""The algorithms written plainly on Hugging Face's models, one episode at a time. Imports nothing of ours."""
+
+import copy
+import math
+import zlib
+from pathlib import Path
+
+import numpy as np
+import tiny
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+
+def encode(text):
+    return [tiny.TOKENS.index(char) for char in text]
+
+
+def decode(tokens):
+    return "".join(tiny.TOKENS[token] for token in tokens if token > tiny.EOS and token not in tiny.ENDS)
+
+
+def noise(stream, position, lane):
+    """Exponential noise from SplitMix64, in Python's integers."""
+    x = (stream + ((position << 20) + lane) * 0x9E3779B97F4A7C15) % 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return -math.log(((x >> 41) + 0.5) / 2**23)
+
+
+class Model:
+    """A language model with two-layer heads, and AdamW on what is not frozen."""
+
+    def __init__(self, settings, heads, optim, language=True):
+        self.lm = AutoModelForCausalLM.from_pretrained(settings["path"], attn_implementation="eager").eval()
+        lora, unfrozen = settings.get("lora"), settings.get("num_layers_unfrozen")
+        if lora:
+            import peft
+
+            self.lm = peft.PeftModel.from_pretrained(
+                self.lm, lora["path"], is_trainable=True
+            ).base_model.model.eval()
+        elif unfrozen is not None:
+            trunk = self.lm.base_model
+            layers, norm = (trunk.h, trunk.ln_f) if hasattr(trunk, "h") else (trunk.layers, trunk.norm)
+            trunk.requires_grad_(False)
+            for module in [*layers[len(layers) - unfrozen :], norm]:
+                module.requires_grad_(True)
+        if not (language or self.lm.config.tie_word_embeddings):
+            self.lm.lm_head.requires_grad_(False)
+        self.heads = {name: x.clone().requires_grad_("_target" not in name) for name, x in heads.items()}
+        named = {name.replace(".default", ""): x for name, x in self.lm.named_parameters()} | self.heads
+        self.trained = {name: x for name, x in named.items() if x.requires_grad}
+        groups = [
+            {
+                "params": [x for x in self.trained.values() if (x.dim() > 1) == matrix],
+                "weight_decay": matrix * optim["weight_decay"],
+            }
+            for matrix in (True, False)
+        ]
+        self.adam, self.optim = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=optim["eps"]), optim
+
+    def run(self, tokens):
+        """Logits and a function that gives a head's output, at every position."""
+        output = self.lm(torch.tensor([tokens]), output_hidden_states=True)
+
+        def head(name):
+            w = {
+                key: self.heads[f"heads.{name}.{key}"]
+                for key in ("hidden.weight", "hidden.bias", "output.weight", "output.bias")
+            }
+            inner = (output.hidden_states[-1][0] @ w["hidden.weight"].T + w["hidden.bias"]).relu()
+            return inner @ w["output.weight"].T + w["output.bias"]
+
+        return output.logits[0], head
+
+    def update(self, loss, step):
+        self.adam.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), self.optim["clip"])
+        for group in self.adam.param_groups:  # the cosine of a run of three steps, down to a tenth
+            group["lr"] = self.optim["lr"] * (0.1 + 0.9 * [1, 0.75, 0.25][step - 1])
+        self.adam.step()
+        return norm.item()
+
+    @torch.no_grad()
+    def sample(self, prompts, key, settings, steer=None):
+        streams = np.random.default_rng(key).integers(-(2**63), 2**63, len(prompts)).tolist()
+        replies = []
+        for prompt, stream in zip(prompts, streams, strict=True):
+            tokens = list(prompt)
+            while len(tokens) - len(prompt) < settings["max_new_tokens"] and tokens[-1] not in tiny.ENDS:
+                logits, head = self.run(tokens)
+                logits = steer(logits, head)[-1] if steer else logits[-1]
+                chances = (logits / settings.get("temperature", 1)).softmax(0).tolist()
+                best = sorted(range(len(chances)), key=lambda token: -chances[token])[: settings.get("top_k")]
+                tokens.append(
+                    max(best, key=lambda token: chances[token] / noise(stream, len(tokens) - 1, token))
+                )
+            replies.append(tokens[len(prompt) :])
+        return replies
+
+
+def outcome(models, steps, completions):
+    """Metrics of each step; the weights and the last gradients, named as a checkpoint names them."""
+    weights = {
+        f"{who}/weight/{name}": x.detach()
+        for who, m in models.items()
+        for name, x in (m.trained | m.heads).items()
+    }
+    grads = {f"{who}/{name}": x.grad for who, m in models.items() for name, x in m.trained.items()}
+    return {"steps": steps, "weights": weights, "grads": grads, "outputs": [decode(x) for x in completions]}
+
+
+def ilql(case):
+    s, rows, size = case["algorithm"], case["train"], case["batch"]["size"]
+    model = Model(case["model"], load_file(Path(case["model"]["path"]) / "heads.safetensors"), case["optim"])
+    qs = [name for name in ("q1", "q2") if f"heads.{name}.output.bias" in model.heads]
+    rewards = np.array([row["reward"] for row in rows])
+    rewards = (rewards - rewards.mean()) / rewards.std()
+
+    def target(head):
+        return torch.stack([head(f"{q}_target") for q in qs]).amin(0).detach()
+
+    def terms(row, reward):
+        tokens = [token for turn in row["messages"] for token in encode(turn)] + [tiny.EOS]
+        chosen = [n % 2 == 1 for n, turn in enumerate(row["messages"]) for _ in turn] + [True]
+        states = [place - 1 for place in range(len(tokens)) if chosen[place]]
+        logits, head = model.run(tokens)
+        v, targets, q_values = head("v")[:, 0], target(head), [head(q) for q in qs]
+        for state, after in zip(states, [*states[1:], None], strict=True):
+            action = tokens[state + 1]
+            wanted = reward if after is None else s["gamma"] * v[after].detach()
+            gap = targets[state, action] - v[state]
+            yield torch.stack(
+                [
+                    sum((q[state, action] - wanted) ** 2 for q in q_values),
+                    (s["expectile"] if gap >= 0 else 1 - s["expectile"]) * gap**2,
+                    sum(-q[state].log_softmax(0)[action] for q in q_values),
+                    -(s["awac_beta"] * gap.detach()).exp() * logits[state].log_softmax(0)[action],
+                ]
+            )
+
+    steps = []
+    for step in (1, 2, 3):
+        chosen = range((step - 1) * size, step * size)
+        parts = torch.stack([term for n in chosen for term in terms(rows[n], rewards[n])]).mean(0)
+        loss = parts @ torch.tensor([1, 1, s["cql_weight"], s["awac_weight"]])
+        names = ("train/q_loss", "train/v_loss", "train/cql_loss", "train/awac_loss")
+        steps.append(dict(zip(names, parts.tolist(), strict=True)))
+        steps[-1] |= {"train/loss": loss.item(), "train/grad_norm": model.update(loss, step)}
+        for name, x in model.heads.items():
+            if "_target" in name and step % s["target_every"] == 0:
+                x += s["target_rate"] * (model.heads[name.replace("_target", "")].detach() - x)
+
+    def steer(logits, head):
+        return logits.log_softmax(1) + s["beta"] * (target(head) - head("v"))
+
+    return outcome(
+        {"policy": model},
+        steps,
+        model.sample(list(map(encode, case["eval"])), (0, 1), case["generation"], steer),
+    )
+
+
+class Online:
+    """The loop of an online algorithm. An episode is a dict of what is known about it."""
+
+    def __init__(self, case):
+        self.case, self.s, self.temperature = case, case["algorithm"], case["generation"]["temperature"]
+        self.models = self.build()
+        self.policy = self.models["policy"]
+        self.reference = copy.deepcopy(self.policy)
+
+    def build(self):
+        return {"policy": Model(self.case["model"], {}, self.case["optim"])}
+
+    def distributions(self, model, episode):
+        logits = model.run(episode["prompt"] + episode["reply"])[0][len(episode["prompt"]) - 1 : -1]
+        return torch.distributions.Categorical(logits=logits / self.temperature)
+
+    def logprobs(self, model, episode):
+        return self.distributions(model, episode).log_prob(torch.tensor(episode["reply"]))
+
+    def clipped(self, episodes):
+        ratio = torch.cat([(self.logprobs(self.policy, e) - e["old"]).exp() for e in episodes])
+        advantages = torch.cat([e["advantages"] for e in episodes])
+        held = ratio.clamp(1 - self.s["clip"], 1 + self.s["clip"])
+        return torch.maximum(-ratio * advantages, -held * advantages).mean()
+
+    def __call__(self):
+        size, group, steps = self.case["batch"]["size"], self.s["group_size"], []
+        for step in (1, 2, 3):
+            prompts = [
+                encode(p) for p in self.case["train"][(step - 1) * size : step * size] for _ in range(group)
+            ]
+            replies = self.policy.sample(prompts, (0, 0, step), self.case["generation"])
+            rewards = tiny.vowels(list(map(decode, replies)))
+            episodes = [
+                {"prompt": p, "reply": x, "reward": r}
+                for p, x, r in zip(prompts, replies, rewards, strict=True)
+            ]
+            metrics = {"rollout/reward": np.mean(rewards), "rollout/length": np.mean(list(map(len, replies)))}
+            with torch.no_grad():
+                for e in episodes:
+                    e["old"], e["reference"] = self.logprobs(self.policy, e), self.logprobs(self.reference, e)
+                if self.s.get("kl_weight"):
+                    metrics["rollout/kl"] = np.mean(
+                        [(e["old"] - e["reference"]).sum().item() for e in episodes]
+                    )
+                episodes = self.prepare(
+                    [episodes[n : n + group] for n in range(0, len(episodes), group)], metrics
+                )
+                entropies = [self.distributions(self.policy, e).entropy() for e in episodes]
+                metrics["rollout/entropy"] = torch.cat(entropies).mean().item()
+            parts, order = (
+                np.array_split(episodes, self.s["minibatches"]),
+                np.random.default_rng([0, 2, step]),
+            )
+            results = []
+            for number in [n for _ in range(self.s["epochs"]) for n in order.permutation(len(parts))]:
+                losses = self.losses(list(parts[number]))
+                norms = [self.models[who].update(loss, step) for who, loss in losses.items()]
+                results.append((sum(losses.values()).item(), math.hypot(*norms)))
+            steps.append(
+                metrics | dict(zip(("train/loss", "train/grad_norm"), np.mean(results, 0), strict=True))
+            )
+        completions = self.policy.sample(
+            list(map(encode, self.case["eval"])), (0, 1), self.case["generation"]
+        )
+        return outcome(self.models, steps, completions)
+
+
+class PPO(Online):
+    def build(self):
+        self.kl_weight, self.seen = self.s["kl_weight"], []
+        width, (model, optim) = self.s["head_width"], (self.case["model"], self.case["optim"])
+        uniform = np.random.default_rng([0, zlib.crc32(b"heads.value.hidden.weight")]).random(
+            (width, 32), np.float32
+        )
+        head = {
+            "heads.value.hidden.weight": torch.from_numpy((2 * uniform - 1) / 32**0.5),
+            "heads.value.hidden.bias": torch.zeros(width),
+            "heads.value.output.weight": torch.zeros(1, width),
+            "heads.value.output.bias": torch.zeros(1),
+        }
+        if self.s.get("critic") == "separate":
+            return {"policy": Model(model, {}, optim), "critic": Model(model, head, optim, language=False)}
+        return {"policy": Model(model, head, optim)}
+
+    def values(self, e):
+        critic = self.models.get("critic", self.policy)
+        return critic.run(e["prompt"] + e["reply"])[1]("value")[len(e["prompt"]) - 1 : -1, 0]
+
+    def prepare(self, groups, metrics):
+        s, episodes = self.s, [e for group in groups for e in group]
+        self.seen += [e["reward"] for e in episodes]
+        for e in episodes:
+            e["values"], rewards = self.values(e), -self.kl_weight * (e["old"] - e["reference"])
+            rewards[-1] += np.clip(e["reward"] / np.std(self.seen), -s["reward_clip"], s["reward_clip"])
+            errors = rewards + s["gamma"] * torch.cat([e["values"][1:], torch.zeros(1)]) - e["values"]
+            discounts = (s["gamma"] * s["gae_lambda"]) ** torch.arange(len(errors))
+            e["advantages"] = torch.stack(
+                [errors[t:] @ discounts[: len(errors) - t] for t in range(len(errors))]
+            )
+            e["returns"] = e["advantages"] + e["values"]
+        every = torch.cat([e["advantages"] for e in episodes])
+        for e in episodes:
+            e["advantages"] = (e["advantages"] - every.mean()) / every.std(correction=0)
+        metrics["rollout/kl_weight"] = self.kl_weight
+        self.kl_weight *= (
+            1
+            + np.clip(metrics["rollout/kl"] / s["kl_target"] - 1, -0.2, 0.2) * len(episodes) / s["kl_horizon"]
+        )
+        return episodes
+
+    def losses(self, episodes):
+        s = self.s
+        values, (old, returns) = (
+            torch.cat(list(map(self.values, episodes))),
+            (torch.cat([e[key] for e in episodes]) for key in ("values", "returns")),
+        )
+        held = old + (values - old).clamp(-s["value_clip"], s["value_clip"])
+        value = s["value_weight"] * 0.5 * torch.maximum((values - returns) ** 2, (held - returns) ** 2).mean()
+        entropy = torch.cat([self.distributions(self.policy, e).entropy() for e in episodes]).mean()
+        policy = self.clipped(episodes) - s["entropy_weight"] * entropy
+        return {"policy": policy, "critic": value} if "critic" in self.models else {"policy": policy + value}
+
+
+class GRPO(Online):
+    def advantage(self, reward, others):
+        return (reward - np.mean([reward, *others])) / (np.std([reward, *others], ddof=1) or 1)
+
+    def prepare(self, groups, metrics):
+        for group in groups:
+            for e in group:
+                advantage = self.advantage(
+                    e["reward"], [other["reward"] for other in group if other is not e]
+                )
+                e["advantages"] = torch.full((len(e["reply"]),), float(advantage))
+        return [e for group in groups for e in group]
+
+    def losses(self, episodes):
+        gap = torch.cat([e["reference"] - self.logprobs(self.policy, e) for e in episodes])
+        return {"policy": self.clipped(episodes) + self.s["kl_weight"] * (gap.exp() - gap - 1).mean()}
+
+
+class RLOO(GRPO):
+    def advantage(self, reward, others):
+        return reward - np.mean(others)
+
+
+class RFT(Online):
+    def prepare(self, groups, metrics):
+        best = [max(group, key=lambda e: e["reward"]) for group in groups]
+        return [
+            e for e, group in zip(best, groups, strict=True) if any(x["reward"] < e["reward"] for x in group)
+        ]
+
+    def losses(self, episodes):
+        return {"policy": -torch.cat([self.logprobs(self.policy, e) for e in episodes]).mean()}
+
+
+def train(case):
+    online = {"ppo": PPO, "grpo": GRPO, "rloo": RLOO, "rft": RFT}
+    return ilql(case) if case["name"] == "ilql" else online[case["name"]](case)()

@@ -1,0 +1,107 @@
+"""Runs training jobs through plain Lightning. As a script, one launch of N ranks serves a list of them."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import tiny
+from pytorch_lightning import Callback, Trainer
+from safetensors.torch import save_file
+
+import nemo_rl
+from nemo_rl.models.checkpoint import Checkpoint
+from nemo_rl.models.tensors import TensorFiles, box_key
+
+
+class KeepGradients(Callback):
+    def on_train_end(self, trainer, algorithm):
+        grads = {
+            box_key(box): box.view.cpu().contiguous().clone()
+            for name, policy in algorithm.policies.items()
+            for shard in policy.optimizer.shards
+            if shard.unique and shard.master.grad is not None
+            for box in policy.state.boxes(shard.weight, shard.master.grad, shard.first, f"{name}/")
+        }
+        save_file(grads, trainer.strategy.folder.path / f"grads_{trainer.global_rank}.safetensors")
+
+
+class Preempt(Callback):
+    """Signals the last rank alone, in the backward pass of a step."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, algorithm, *_):
+        if trainer.global_step + 1 == self.step and trainer.global_rank == trainer.world_size - 1:
+            norm = algorithm.policy.stage.decoder.layers[-1].mlp_norm
+            norm.register_forward_hook(self.arm)
+
+    def arm(self, module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(lambda _: os.kill(os.getpid(), signal.SIGUSR1))
+
+
+def fit(job, folder, devices=1, callbacks=()):
+    algorithm = getattr(nemo_rl, job["name"].upper())(
+        job["model"],
+        reward_fn=job.get("reward_fn", tiny.vowels),
+        optim=job.get("optim"),
+        generation=job.get("generation"),
+        reward=job.get("reward"),
+        **job.get("algorithm", {}),
+    )
+    strategy = nemo_rl.MegatronStrategy(
+        **job.get("parallel", {}),
+        max_tokens=job["batch"].get("max_tokens"),
+        run={"dir": folder, **job.get("run", {})},
+    )
+    trainer = Trainer(
+        strategy=strategy,
+        devices=devices,
+        logger=False,
+        callbacks=[KeepGradients(), Preempt(job.get("preempt")), *callbacks],
+        **{"accelerator": "cpu", "max_steps": 3, **job.get("trainer", {})},
+    )
+    data = nemo_rl.DataModule(
+        job["train"], job["eval"], job["batch"]["size"], **{"shuffle": False, **job.get("data", {})}
+    )
+    try:
+        trainer.fit(algorithm, data)
+    except SystemExit as stop:
+        assert job["preempt"] and stop.code == 75
+    return algorithm
+
+
+def launch(jobs, devices, scratch):
+    """`jobs` is a list of (job, folder)."""
+    listing = scratch / f"jobs_{devices}.json"
+    listing.write_text(json.dumps([(job, str(folder)) for job, folder in jobs]))
+    done = subprocess.run(
+        [sys.executable, __file__, listing, str(devices)], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout[-1000:] + done.stderr[-4000:]
+
+
+def tensors(files, prefix=""):
+    return {name: files.read(name) for name in files.shapes if prefix in name}
+
+
+def saved(folder, step, prefix=""):
+    return tensors(Checkpoint(folder / "checkpoints" / f"step_{step}").tensors, prefix)
+
+
+def gradients(folder):
+    return tensors(TensorFiles(folder.glob("grads_*.safetensors")))
+
+
+def metrics(folder):
+    return tiny.read_jsonl(folder / "metrics.jsonl")
+
+
+if __name__ == "__main__":
+    for job, folder in json.loads(Path(sys.argv[1]).read_text()):
+        print(folder, flush=True)
+        fit(job, folder, int(sys.argv[2]))

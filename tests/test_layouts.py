@@ -1,0 +1,63 @@
+"""In fp32 every layout gives what a plain version on Hugging Face's model gives, rollouts included."""
+
+from functools import cache
+
+import dense
+import jobs
+import pytest
+import tiny
+import torch
+from cases import CASES, case
+
+# Name: devices and the layout.
+LAYOUTS = {
+    "one": (1, {}),
+    "dp2": (2, {}),
+    "tp2": (2, {"tensor": 2}),
+    "tp2_sp": (2, {"tensor": 2, "sequence": True}),
+    "pp2": (2, {"pipeline": 2}),
+    "pp3": (3, {"pipeline": 3}),
+    "tp2_pp2_dp2": (8, {"tensor": 2, "pipeline": 2, "sequence": True}),
+}
+TOLERANCE = 1e-5
+
+
+@pytest.fixture(scope="module")
+def expected(models):
+    return cache(lambda name: dense.train(case(name, models)))
+
+
+@pytest.fixture(scope="module")
+def trained(models, tmp_path_factory):
+    home = tmp_path_factory.mktemp("layouts")
+
+    @cache
+    def launch(devices):
+        layouts = {layout: parallel for layout, (count, parallel) in LAYOUTS.items() if count == devices}
+        work = [
+            (case(n, models, parallel=p), home / layout / n) for layout, p in layouts.items() for n in CASES
+        ]
+        try:
+            return jobs.launch(work, devices, home)
+        except AssertionError as failure:  # kept, so that the launch is not tried again for each test
+            return failure
+
+    def folder(name, layout):
+        if layout == "one":
+            jobs.fit(case(name, models), home / layout / name)
+        elif failure := launch(LAYOUTS[layout][0]):
+            raise failure
+        return home / layout / name
+
+    return folder
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_training_equals_the_dense_version(layout, name, trained, expected):
+    folder, want = trained(name, layout), expected(name)
+    for row, wanted in zip(jobs.metrics(folder)[1:], want["steps"], strict=True):
+        assert {key: row[key] for key in wanted} == pytest.approx(wanted, abs=TOLERANCE, rel=TOLERANCE)
+    torch.testing.assert_close(jobs.gradients(folder), want["grads"], atol=TOLERANCE, rtol=0)
+    torch.testing.assert_close(jobs.saved(folder, 3, "/weight/"), want["weights"], atol=TOLERANCE, rtol=0)
+    assert [row["output"] for row in tiny.read_jsonl(folder / "completions/step_3.jsonl")] == want["outputs"]
