@@ -55,7 +55,10 @@ def trained(models, tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_training_equals_the_dense_version(layout, name, trained, expected):
-    folder, want = trained(name, layout), expected(name)
+    assert_matches(trained(name, layout), expected(name))
+
+
+def assert_matches(folder, want):
     for row, wanted in zip(jobs.metrics(folder)[1:], want["steps"], strict=True):
         assert {key: row[key] for key in wanted} == pytest.approx(wanted, abs=TOLERANCE, rel=TOLERANCE)
     torch.testing.assert_close(jobs.gradients(folder), want["grads"], atol=TOLERANCE, rtol=0)

@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "hpu": "hccl"}
 _DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
-_MAX_TOKENS = {"cpu": 2048, "cuda": 8192, "hpu": 8192}
 
 
 class MegatronStrategy(DDPStrategy):
@@ -47,7 +46,7 @@ class MegatronStrategy(DDPStrategy):
         super().__init__(cluster_environment=_Environment())
         self.parallel = ParallelSettings.parse(parallel, "parallel")
         self.run = RunSettings.parse(run, "run")
-        self._max_tokens = BatchSettings.parse({"max_tokens": max_tokens}, "batch").max_tokens
+        self.max_tokens = BatchSettings.parse({"max_tokens": max_tokens}, "batch").max_tokens
         self.seed, self.started = self.run.seed, time.monotonic()
         self.steps = 0  # of the whole run, known once the data is read
         self.exit_code = 0
@@ -72,10 +71,6 @@ class MegatronStrategy(DDPStrategy):
     @property
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.precision_plugin.precision]
-
-    @property
-    def max_tokens(self) -> int:
-        return self._max_tokens or _MAX_TOKENS[self.root_device.type]
 
     def set_world_ranks(self) -> None:
         """Lightning calls this while it builds the trainer, so a wrong launch fails at once."""

@@ -11,6 +11,8 @@ from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_ONEDNN_WEIGHTS = 1 << 18  # with fewer, preparing a kernel for each new shape costs more than it saves
+
 
 @cache
 def compiled_extension(name: str, device: torch.device) -> bool:
@@ -32,11 +34,25 @@ def fused(function: Function) -> Function:
     return cast(Function, dispatch)
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` in fp32. Rounded to bf16, a logit near 100 would be off by up to 0.25."""
-    if left.dtype != torch.float32 and left.device.type == "cuda":
-        return torch.mm(left, right, out_dtype=torch.float32)
-    return left.float() @ right.float()
+def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear layer with no gradient.
+
+    PyTorch gives fp32 on a CPU to its BLAS, which oneDNN outruns on a few rows, and on AMD's CPUs on any.
+    """
+    if weight.numel() >= _ONEDNN_WEIGHTS and x.is_cpu and x.dtype == torch.float32 and _onednn():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+def _onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+
+
+def precise_affine(x: Tensor, weight: Tensor) -> Tensor:
+    """With an fp32 result. Rounded to bf16, a logit near 100 would be off by up to 0.25."""
+    if x.dtype != torch.float32 and x.device.type == "cuda":
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    return affine(x.float(), weight.float())
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

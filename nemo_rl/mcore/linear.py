@@ -7,6 +7,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from nemo_rl.mcore.kernels import affine
 from nemo_rl.models.weight import Weight
 
 
@@ -39,7 +40,7 @@ class ColumnLinear(tensor_parallel.ColumnParallelLinear, _Adapted):
     """`plain` is for decoding: no gradient, no sequence parallelism, and a fraction of the host time."""
 
     def forward(self, x: Tensor, plain: bool) -> Tensor:
-        output = linear(x, self.weight, self.bias) if plain else super().forward(x)[0]
+        output = affine(x, self.weight, self.bias) if plain else super().forward(x)[0]
         if self.scale is None:
             return output
         low = linear(x, self.lora_A)
@@ -54,7 +55,7 @@ class RowLinear(tensor_parallel.RowParallelLinear, _Adapted):
     def forward(self, x: Tensor, plain: bool) -> Tensor:
         if plain:
             # The ranks' outputs are summed, so one of them adds the bias, and each its share of the adapter.
-            output = linear(x, self.weight, None if self.tp_group.rank() else self.bias)
+            output = affine(x, self.weight, None if self.tp_group.rank() else self.bias)
             if self.scale is not None:
                 output = self._add_adapter(output, linear(x, self.lora_A))
             if self.tp_group.size() > 1:

@@ -28,16 +28,25 @@ _Micro = tuple[list[int], Pack]  # the rows of a batch, and those rows packed
 _Read = Callable[[list[int], dict[str, Tensor]], tuple[Tensor, Any]]  # gives a loss and a result
 
 
+def _default_max_tokens(blueprint: Blueprint, device: torch.device) -> int:
+    """Enough to keep a GPU busy. A CPU needs far fewer, so there it is what keeps the logits near 384 MiB."""
+    if device.type != "cpu":
+        return 8192
+    products = 1 + sum(head.vocabulary for head in blueprint.heads)
+    return min(2048, max(512, (384 << 20) // (4 * products * blueprint.source.architecture.vocabulary)))
+
+
 class MegatronPolicy:
     def __init__(
         self,
         blueprint: Blueprint,
         topology: Topology,
         dtype: torch.dtype,
-        max_tokens: int,
+        max_tokens: int | None,
         seed: int,
         stopwatch: Stopwatch,
     ) -> None:
+        max_tokens = max_tokens or _default_max_tokens(blueprint, topology.device)
         self._topology, self._max_tokens, self._stopwatch = topology, max_tokens, stopwatch
         self.workers = topology.world.size
         start = Start(blueprint, seed)

@@ -10,7 +10,7 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from nemo_rl.mcore.kernels import add_product, fused, product
+from nemo_rl.mcore.kernels import add_product, fused, precise_affine
 from nemo_rl.mcore.topology import Axis
 from nemo_rl.models.weight import vocabulary_share
 
@@ -35,7 +35,7 @@ class Vocabulary:
 
     def logits(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """[N, V] on every rank, for decoding."""
-        local = product(x, weight.T)
+        local = precise_affine(x, weight)
         if bias is not None:
             local += bias
         if self.ranks.size > 1:
@@ -65,7 +65,7 @@ class Vocabulary:
         return logit, logit - normalizer, spread
 
     def local_logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        local = product(x, weight.T)
+        local = precise_affine(x, weight)
         local[:, max(0, self.size - self.ranks.rank * self.share) :] = _NEVER
         return local
 

@@ -1,0 +1,130 @@
+"""The parity and decoding checks again, on CUDA.
+
+In fp32 the tolerances are those of the CPU. In bf16 the yardstick is how far Hugging Face's own
+bf16 model is from its fp32 one.
+"""
+
+import dense
+import engines
+import jobs
+import numpy as np
+import pytest
+import tiny
+import torch
+from cases import CASES, case
+from test_layouts import assert_matches
+from transformers import AutoModelForCausalLM
+
+from nemo_rl.batch import Episode
+from nemo_rl.policy import Sampling
+
+pytestmark = pytest.mark.gpu
+BF16 = {"accelerator": "cuda", "precision": "bf16-mixed"}
+KERNELS = [(family, attention) for family in ("gpt2", "llama") for attention in ("flash", "sdpa")]
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Heads of 64, a vocabulary of many blocks, and sequences longer than a flash tile."""
+    home, shared = tmp_path_factory.mktemp("wide"), {"vocab_size": 5003}
+    return {
+        "gpt2": tiny.save_model(home / "gpt2", "gpt2", n_embd=256, n_layer=2, n_positions=1024, **shared),
+        "llama": tiny.save_model(
+            home / "llama",
+            "llama",
+            hidden_size=256,
+            num_hidden_layers=2,
+            max_position_embeddings=1024,
+            **shared,
+        ),
+    }
+
+
+def peers(path):
+    return [
+        AutoModelForCausalLM.from_pretrained(path, dtype=x).cuda() for x in (torch.float32, torch.bfloat16)
+    ]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_fp32_training_equals_the_dense_version(name, models, tmp_path):
+    jobs.fit(case(name, models, trainer={"accelerator": "cuda"}), tmp_path)
+    assert_matches(tmp_path, dense.train(case(name, models)))
+
+
+@pytest.mark.parametrize(("family", "attention"), KERNELS)
+def test_bf16_logprobs_and_gradients_are_as_close_as_hugging_faces(family, attention, wide):
+    policy = engines.build(wide[family], "cuda", torch.bfloat16, 1500, {"attention": attention})
+    batch, results = engines.ragged(5003, longest=300), []
+    for model in peers(wide[family]):
+        logprobs = torch.cat([engines.logprobs(model, episode) for episode in batch.episodes])
+        logprobs.mean().backward()
+        results.append(
+            {"logprobs": logprobs.detach()} | {n: p.grad.float().cpu() for n, p in model.named_parameters()}
+        )
+    exact, rounded = results
+    ours = {name: torch.zeros_like(x) for name, x in exact.items()}
+    ours["logprobs"] = policy.score([batch])["logprobs"][batch.mask]
+    norm = policy.update(batch, lambda part, output: (part.token_mean(output["logprobs"]), {}), lr=0)[
+        "grad_norm"
+    ]
+    for shard in policy.optimizer.shards:
+        for box in policy.state.boxes(shard.weight, shard.master.grad, shard.first):
+            ours[box.name][box.index] = box.view.cpu() * max(1, norm)  # undoes the clipping
+    for name, want in exact.items():
+        assert (ours[name] - want).norm() <= 1.5 * (rounded[name] - want).norm(), name
+
+
+@pytest.mark.parametrize(("family", "attention"), KERNELS)
+def test_bf16_decoding_follows_hugging_faces_model(family, attention, wide):
+    """Rows finish, move between slots and are replaced, under graphs of several sizes."""
+    policy = engines.build(wide[family], "cuda", torch.bfloat16, model={"attention": attention})
+    exact, rounded = peers(wide[family])
+    prompts = [episode.prompt for episode in engines.ragged(5003, longest=200, groups=12).episodes]
+    sampling = Sampling(60, eos=frozenset(range(0, 5003, 30)), max_cache_tokens=40 * 260)
+    replies = policy.generate(prompts, sampling)
+    assert {reply.finish for reply in replies} == {"eos", "length"}
+    episodes = [Episode.of(prompt, reply.tokens) for prompt, reply in zip(prompts, replies, strict=True)]
+    with torch.no_grad():
+        want, theirs = (
+            torch.cat([engines.logprobs(model, e) for e in episodes]) for model in (exact, rounded)
+        )
+    ours = torch.from_numpy(np.concatenate([reply.logprobs for reply in replies]))
+    assert (ours - want).norm() <= 1.5 * (theirs - want).norm()
+    assert (ours - want).abs().max() <= 2 * (theirs - want).abs().max()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_fp32_greedy_decoding_gives_hugging_faces_tokens(family, wide):
+    prompts = [episode.prompt for episode in engines.ragged(5003).episodes]
+    replies = engines.build(wide[family], "cuda").generate(prompts, Sampling(20, temperature=0))
+    model = peers(wide[family])[0]
+    assert [reply.tokens.tolist() for reply in replies] == [
+        engines.greedy(model, prompt, 20) for prompt in prompts
+    ]
+
+
+def test_decoding_again_and_again_holds_no_more_memory(wide):
+    policy = engines.build(wide["llama"], "cuda", torch.bfloat16)
+    prompts, reserved = [episode.prompt for episode in engines.ragged(5003, groups=12).episodes], []
+    for _ in range(12):
+        policy.generate(prompts, Sampling(30, top_k=50, top_p=0.9, eos=frozenset(range(0, 5003, 10))))
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[3]
+
+
+@pytest.mark.parametrize("name", ["ppo", "ppo_frozen", "ppo_lora_top"])
+def test_bf16_with_a_rate_of_zero_has_ratio_one_and_no_kl(name, models, tmp_path):
+    jobs.fit(case(name, models, trainer=BF16, optim={"lr": 0}), tmp_path)
+    for row in jobs.metrics(tmp_path)[1:]:
+        assert (row["train/ratio"], row["rollout/kl"]) == pytest.approx((1, 0), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["ilql_tied", "ppo_lora_top"])
+def test_bf16_resumes_where_it_stopped(name, models, tmp_path):
+    jobs.fit(case(name, models, trainer=BF16), tmp_path / "whole")
+    jobs.fit(case(name, models, trainer=BF16, preempt=1), tmp_path / "broken")
+    jobs.fit(case(name, models, trainer=BF16), tmp_path / "broken")
+    torch.testing.assert_close(
+        jobs.saved(tmp_path / "broken", 3), jobs.saved(tmp_path / "whole", 3), atol=1e-5, rtol=0
+    )
