@@ -38,31 +38,20 @@ def measure(work: Workload, model: Path, run: Path, device: str) -> dict[str, fl
     eos = [0, *rng.sample(range(peer.config.vocab_size), int(work.eos_share * peer.config.vocab_size))]
     options = {"max_new_tokens": work.max_new_tokens, "top_k": 0} | work.settings
 
-    algorithm = nemo_rl.GRPO(
-        {"path": model, "num_layers_unfrozen": 0}, generation={"max_new_tokens": 1}, kl_weight=0
-    )
+    algorithm = nemo_rl.GRPO({"path": model, "num_layers_unfrozen": 0}, generation={"max_new_tokens": 1}, kl_weight=0)
     precision = "32-true" if device == "cpu" else "bf16-mixed"
     strategy = nemo_rl.MegatronStrategy(run={"dir": run})
-    trainer = Trainer(
-        strategy=strategy, accelerator=device, devices=1, precision=precision, max_steps=0, logger=False
-    )
+    trainer = Trainer(strategy=strategy, accelerator=device, devices=1, precision=precision, max_steps=0, logger=False)
     trainer.fit(algorithm, nemo_rl.DataModule(eval=prompts[:1]))
 
     def ours() -> int:
-        outputs = algorithm.generate(
-            [p for p in prompts for _ in range(work.replies)], eos_ids=eos, **options
-        )
+        outputs = algorithm.generate([p for p in prompts for _ in range(work.replies)], eos_ids=eos, **options)
         return sum(len(output.split()) for output in outputs)
 
     def theirs() -> int:
         batch = tokenizer(prompts, padding=True, return_tensors="pt").to(device)
         replies = peer.generate(
-            **batch,
-            do_sample=True,
-            num_return_sequences=work.replies,
-            eos_token_id=eos,
-            pad_token_id=0,
-            **options,
+            **batch, do_sample=True, num_return_sequences=work.replies, eos_token_id=eos, pad_token_id=0, **options
         )[:, batch.input_ids.shape[1] :]
         tokenizer.batch_decode(replies, skip_special_tokens=True)
         return (~torch.isin(replies, torch.tensor(eos, device=device))).sum().item()

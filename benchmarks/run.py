@@ -32,9 +32,7 @@ WORKLOADS = {
     },
     "cuda": {
         "ilql": training.Workload("llama-1b", "ILQL", spread(64, 1024, 64), settings={"head_width": 2048}),
-        "ppo": training.Workload(
-            "llama-1b", "PPO", [128] * 256, 128, settings={"minibatches": 4, "epochs": 2}
-        ),
+        "ppo": training.Workload("llama-1b", "PPO", [128] * 256, 128, settings={"minibatches": 4, "epochs": 2}),
         "grpo": training.Workload("llama-1b", "GRPO", spread(64, 512, 32), 256, settings={"kl_weight": 0}),
         "decode": decoding.Workload("llama-1b", spread(32, 512, 16), 8, 256, 0.01),
         "decode-narrow": decoding.Workload("narrow", [4], 1, 128, 0),

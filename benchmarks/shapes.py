@@ -35,15 +35,11 @@ def build(shape: str, home: Path, device: str) -> Path:
         config = AutoConfig.for_model(**SHAPES[shape], bos_token_id=0, eos_token_id=0)
         torch.manual_seed(0)
         with torch.device(device):
-            model = AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32 if device == "cpu" else torch.bfloat16
-            )
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32 if device == "cpu" else torch.bfloat16)
         model.save_pretrained(folder)
         words = Tokenizer(models.WordLevel({f"w{n}.": n for n in range(config.vocab_size)}))
         words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0.", pad_token="w0.").save_pretrained(
-            folder
-        )
+        PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0.", pad_token="w0.").save_pretrained(folder)
     return folder
 
 

@@ -37,9 +37,7 @@ def needed_flop(work: Workload, algorithm: nemo_rl.Algorithm) -> float:
     trained = layer * (a.layers if work.unfrozen is None else work.unfrozen)
     decoding = 2 * (tokens * a.layers * layer + chosen * output)
     frozen = 2 * tokens * (a.layers * layer - trained)
-    scoring = (
-        2 * (tokens * trained + chosen * output) * (algorithm.needs_reference + (algorithm.passes != (1, 1)))
-    )
+    scoring = 2 * (tokens * trained + chosen * output) * (algorithm.needs_reference + (algorithm.passes != (1, 1)))
     update = 6 * (tokens * trained + chosen * heads) + (6 if work.unfrozen is None else 4) * chosen * output
     return decoding + frozen + scoring + s.epochs * update
 
@@ -101,20 +99,12 @@ def measure(work: Workload, model: Path, run: Path, device: str) -> dict[str, fl
     rate = product_rate(device)
     try:
         trainer.fit(
-            algorithm,
-            nemo_rl.DataModule(rows, rows[:1] if work.reply else None, len(work.lengths), shuffle=False),
+            algorithm, nemo_rl.DataModule(rows, rows[:1] if work.reply else None, len(work.lengths), shuffle=False)
         )
     except _Done:
         rate = max(rate, product_rate(device))
     logged = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     timed = [row for row in logged if row["step"] > 1]
-    seconds = {
-        key[5:]: statistics.median(row[key] for row in timed) for key in timed[0] if key.startswith("time/")
-    }
+    seconds = {key[5:]: statistics.median(row[key] for row in timed) for key in timed[0] if key.startswith("time/")}
     flop = needed_flop(work, algorithm)
-    return {
-        "step/floor": seconds["step"] * rate / flop,
-        "GFLOP": flop / 1e9,
-        "mm GFLOP/s": rate / 1e9,
-        **seconds,
-    }
+    return {"step/floor": seconds["step"] * rate / flop, "GFLOP": flop / 1e9, "mm GFLOP/s": rate / 1e9, **seconds}

@@ -47,16 +47,12 @@ def train(
     if samples is not None and prompts is not None:
         raise UserError("give samples and rewards, or prompts and a reward_fn, but not both")
     if rewards is not None and (samples is None or len(samples) != len(rewards)):
-        raise UserError(
-            f"there are {len(rewards)} rewards for {0 if samples is None else len(samples)} samples"
-        )
+        raise UserError(f"there are {len(rewards)} rewards for {0 if samples is None else len(samples)} samples")
     if isinstance(prompts, str) or isinstance(samples, str) or isinstance(eval_prompts, str):
         raise UserError("samples and prompts are lists. For a file, use data={'train': ..., 'eval': ...}.")
     records = prompts if samples is None else list(samples)
     if samples is not None and rewards is not None:
-        records = [
-            {**_columns(sample), "reward": reward} for sample, reward in zip(samples, rewards, strict=True)
-        ]
+        records = [{**_columns(sample), "reward": reward} for sample, reward in zip(samples, rewards, strict=True)]
     functions = {name: fn for name, fn in (("fn", reward_fn), ("metric_fn", metric_fn)) if fn}
     online = prompts is not None or (samples is None and bool(reward_fn))
     implied = {"model": model, "algorithm": {"_target_": "ppo" if online else "ilql"}, "reward": functions}
@@ -64,9 +60,7 @@ def train(
 
 
 def _columns(sample: Any) -> Mapping[str, Any]:
-    return (
-        sample if isinstance(sample, Mapping) else {"text" if isinstance(sample, str) else "messages": sample}
-    )
+    return sample if isinstance(sample, Mapping) else {"text" if isinstance(sample, str) else "messages": sample}
 
 
 def run(values: Mapping[str, Any], train_records: Records = None, eval_records: Records = None) -> Algorithm:
@@ -80,8 +74,7 @@ def run(values: Mapping[str, Any], train_records: Records = None, eval_records: 
     _check(kind, config, strategy, task, has_records=train_records is not None)
     with strategy.running(kind.__name__.lower()):
         groups = {
-            name: getattr(config, name).model_dump(exclude_unset=True)
-            for name in ("model", "optim", "generation")
+            name: getattr(config, name).model_dump(exclude_unset=True) for name in ("model", "optim", "generation")
         }
         data = config.data.model_dump(exclude={"train", "eval"})
         if task:
@@ -94,9 +87,7 @@ def run(values: Mapping[str, Any], train_records: Records = None, eval_records: 
                 arguments = (home, groups["model"]["path"], config.reward, online, strategy.root_device)
                 train_records = task.train(*arguments) if console.speaking() else None
             eval_records = eval_records or (None if config.data.eval else task.eval())
-        algorithm = kind(
-            **groups, reward=dict(config.reward), **config.algorithm.model_dump(exclude_unset=True)
-        )
+        algorithm = kind(**groups, reward=dict(config.reward), **config.algorithm.model_dump(exclude_unset=True))
         files: dict[str, Any] = {"train_files": config.data.train, "eval_files": config.data.eval}
         trainer.fit(algorithm, DataModule(train_records, eval_records, config.batch.size, **files, **data))
     return algorithm
@@ -133,9 +124,7 @@ def _trainer(settings: TrainerSettings, strategy: MegatronStrategy) -> Trainer:
         accelerator = HPUAccelerator()
         present = accelerator.auto_device_count()
     tasks = launch.tasks if launch.name == "sbatch" else launch.per_node
-    devices = settings.devices or (
-        tasks if tasks > 1 or on_cpu or launch.name == "torchrun" else max(1, present)
-    )
+    devices = settings.devices or (tasks if tasks > 1 or on_cpu or launch.name == "torchrun" else max(1, present))
     if not on_cpu and devices > present:
         raise UserError(
             f"trainer.devices={devices}, but this process sees {present} accelerators. Lower it, let each task "

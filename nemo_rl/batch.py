@@ -79,9 +79,7 @@ class Batch:
         part = self.of([self.episodes[row] for row in rows])
         width = part.mask.shape[1]
         index = list(rows)
-        return part.add(
-            **{name: x[index, :width] if x.dim() > 1 else x[index] for name, x in self.columns.items()}
-        )
+        return part.add(**{name: x[index, :width] if x.dim() > 1 else x[index] for name, x in self.columns.items()})
 
     def split(self, parts: int) -> list[Self]:
         """At most `parts` updates of neighbouring episodes, even in size."""
@@ -91,9 +89,7 @@ class Batch:
         """Some of the episodes, as a micro-batch of this update."""
         part = self.take(rows)
         columns = {name: x.to(device, non_blocking=True) for name, x in part.columns.items()}
-        return replace(
-            self, episodes=part.episodes, mask=part.mask.to(device, non_blocking=True), columns=columns
-        )
+        return replace(self, episodes=part.episodes, mask=part.mask.to(device, non_blocking=True), columns=columns)
 
     @property
     def last(self) -> Tensor:

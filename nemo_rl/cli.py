@@ -37,9 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         run(values)
     except Exception as error:
         # Until the ranks are joined each finds the same fault, so one on each node tells it.
-        local = (
-            os.environ.get(name) for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
-        )
+        local = (os.environ.get(name) for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"))
         if next(filter(None, local), "0") == "0" or not isinstance(error, UserError):
             print(f"error: {explain(error)}", file=sys.stderr)
         sys.exit(1)
@@ -60,9 +58,7 @@ def compose(overrides: Sequence[str]) -> dict[str, Any]:
     from omegaconf.errors import OmegaConfBaseException
 
     package = Path(__file__).parent
-    folder = (
-        package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
-    )  # a wheel, or a clone
+    folder = package / "conf" if (package / "conf").is_dir() else package.parent / "conf"  # a wheel, or a clone
     given = _pairs(overrides)
     choices = {group: given.pop(group) for group in _GROUPS if group in given}
     for group, choice in choices.items():
@@ -101,8 +97,6 @@ def _export(overrides: Sequence[str]) -> None:
 
     given = _pairs(overrides)
     if not {"checkpoint", "output"} <= given.keys() <= {"checkpoint", "output", "model.path"}:
-        raise UserError(
-            "export takes checkpoint=FOLDER and output=FOLDER, and model.path if the base model has moved"
-        )
+        raise UserError("export takes checkpoint=FOLDER and output=FOLDER, and model.path if the base model has moved")
     export_to(Path(given["checkpoint"]), Path(given["output"]), given.get("model.path"))
     print(f"Exported {given['checkpoint']} to {given['output']}")

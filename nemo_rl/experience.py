@@ -32,9 +32,7 @@ class GenerationSettings(DecodingSettings):
     @property
     def evaluation(self) -> DecodingSettings:
         """These settings, with those that were given under `eval` in their place."""
-        return DecodingSettings(
-            **self.model_dump(exclude={"eval"}) | self.eval.model_dump(exclude_unset=True)
-        )
+        return DecodingSettings(**self.model_dump(exclude={"eval"}) | self.eval.model_dump(exclude_unset=True))
 
 
 @dataclass(frozen=True)
@@ -93,10 +91,7 @@ class Rollouts:
 
 
 def make_experience(
-    episodes: Sequence[Episode],
-    minibatches: int = 1,
-    scorers: Sequence[Policy] = (),
-    reference: Policy | None = None,
+    episodes: Sequence[Episode], minibatches: int = 1, scorers: Sequence[Policy] = (), reference: Policy | None = None
 ) -> Batch:
     """A batch with the columns that losses need. Offline and online episodes both come through here.
 

@@ -39,9 +39,7 @@ class OptimSettings(Settings):
         if step <= self.warmup_steps:
             return self.lr * step / self.warmup_steps
         done = (step - 1 - self.warmup_steps) / max(1, steps - self.warmup_steps)
-        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}[
-            self.schedule
-        ]
+        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}[self.schedule]
         return self.lr * (self.final_ratio + (1 - self.final_ratio) * left)
 
 
@@ -112,9 +110,7 @@ class Reply:
 class Policy(Protocol):
     workers: int  # how many items `map` runs at once
 
-    def generate(
-        self, prompts: Sequence[np.ndarray], sampling: Sampling, steer: Steer | None = None
-    ) -> list[Reply]:
+    def generate(self, prompts: Sequence[np.ndarray], sampling: Sampling, steer: Steer | None = None) -> list[Reply]:
         """One reply for each prompt. Equal prompts are read once."""
 
     def score(self, parts: Sequence[Batch], reference: bool = False) -> Output:

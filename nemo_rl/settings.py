@@ -22,9 +22,7 @@ def listed(value: Any) -> Any:
 
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Location = Annotated[
-    str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
-]
+Location = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 
 
 class Settings(BaseModel):
@@ -48,9 +46,7 @@ class Settings(BaseModel):
         if fault["type"] == "missing":
             raise UserError(f"{key} is required: add {key}=...")
         if fault["type"] == "model_type":
-            raise UserError(
-                f"{key}={fault['input']!r}: {key} is a group. {suggest(key, cls.dotted_keys(prefix))}"
-            )
+            raise UserError(f"{key}={fault['input']!r}: {key} is a group. {suggest(key, cls.dotted_keys(prefix))}")
         raise UserError(f"{key}={fault['input']!r}: {fault['msg'].removeprefix('Value error, ')}")
 
     @classmethod

@@ -21,14 +21,7 @@ _ILQL = _BASE | {
 _ONLINE = _BASE | {"train": tiny.prompts(), "batch": {"size": 3, "max_tokens": 60}}
 _PPO = _ONLINE | {
     "name": "ppo",
-    "algorithm": {
-        "group_size": 2,
-        "minibatches": 2,
-        "epochs": 2,
-        "head_width": 12,
-        "gamma": 0.95,
-        "gae_lambda": 0.9,
-    }
+    "algorithm": {"group_size": 2, "minibatches": 2, "epochs": 2, "head_width": 12, "gamma": 0.95, "gae_lambda": 0.9}
     | {"clip": 0.05, "value_clip": 0.01, "value_weight": 0.7, "entropy_weight": 0.05, "reward_clip": 1.5}
     | {"kl_weight": 0.1, "kl_target": 0.5, "kl_horizon": 20, "scale_rewards": True},
 }

@@ -12,20 +12,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     home = tmp_path_factory.mktemp("models")
-    llama3 = {
-        "rope_type": "llama3",
-        "rope_theta": 500.0,
-        "factor": 4.0,
-        "original_max_position_embeddings": 16,
-    }
+    llama3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 16}
     llama3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
     made = {
         "gpt2": tiny.save_model(home / "gpt2", "gpt2"),
         "gpt2_heads": tiny.save_model(home / "gpt2_heads", "gpt2", heads=2),
         "llama": tiny.save_model(home / "llama", "llama"),
-        "llama_head": tiny.save_model(
-            home / "llama_head", "llama", heads=1, attention_bias=True, mlp_bias=True
-        ),
+        "llama_head": tiny.save_model(home / "llama_head", "llama", heads=1, attention_bias=True, mlp_bias=True),
         "llama_tied": tiny.save_model(
             home / "tied", "llama", tie_word_embeddings=True, rope_parameters=llama3, head_dim=16
         ),

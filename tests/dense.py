@@ -37,9 +37,7 @@ class Model:
         if lora:
             import peft
 
-            self.lm = peft.PeftModel.from_pretrained(
-                self.lm, lora["path"], is_trainable=True
-            ).base_model.model.eval()
+            self.lm = peft.PeftModel.from_pretrained(self.lm, lora["path"], is_trainable=True).base_model.model.eval()
         elif unfrozen is not None:
             trunk = self.lm.base_model
             layers, norm = (trunk.h, trunk.ln_f) if hasattr(trunk, "h") else (trunk.layers, trunk.norm)
@@ -94,9 +92,7 @@ class Model:
                 logits = steer(logits, head)[-1] if steer else logits[-1]
                 chances = (logits / settings.get("temperature", 1)).softmax(0).tolist()
                 best = sorted(range(len(chances)), key=lambda token: -chances[token])[: settings.get("top_k")]
-                tokens.append(
-                    max(best, key=lambda token: chances[token] / noise(stream, len(tokens) - 1, token))
-                )
+                tokens.append(max(best, key=lambda token: chances[token] / noise(stream, len(tokens) - 1, token)))
             replies.append(tokens[len(prompt) :])
         return replies
 
@@ -104,9 +100,7 @@ class Model:
 def outcome(models, steps, completions):
     """Metrics of each step; the weights and the last gradients, named as a checkpoint names them."""
     weights = {
-        f"{who}/weight/{name}": x.detach()
-        for who, m in models.items()
-        for name, x in (m.trained | m.heads).items()
+        f"{who}/weight/{name}": x.detach() for who, m in models.items() for name, x in (m.trained | m.heads).items()
     }
     grads = {f"{who}/{name}": x.grad for who, m in models.items() for name, x in m.trained.items()}
     return {"steps": steps, "weights": weights, "grads": grads, "outputs": [decode(x) for x in completions]}
@@ -151,15 +145,13 @@ def ilql(case):
         steps[-1] |= {"train/loss": loss.item(), "train/grad_norm": model.update(loss, step)}
         for name, x in model.heads.items():
             if "_target" in name and step % s["target_every"] == 0:
-                x += s["target_rate"] * (model.heads[name.replace("_target", "")].detach() - x)
+                x.add_(s["target_rate"] * (model.heads[name.replace("_target", "")].detach() - x))
 
     def steer(logits, head):
         return logits.log_softmax(1) + s["beta"] * (target(head) - head("v"))
 
     return outcome(
-        {"policy": model},
-        steps,
-        model.sample(list(map(encode, case["eval"])), (0, 1), case["generation"], steer),
+        {"policy": model}, steps, model.sample(list(map(encode, case["eval"])), (0, 1), case["generation"], steer)
     )
 
 
@@ -191,43 +183,29 @@ class Online:
     def __call__(self):
         size, group, steps = self.case["batch"]["size"], self.s["group_size"], []
         for step in (1, 2, 3):
-            prompts = [
-                encode(p) for p in self.case["train"][(step - 1) * size : step * size] for _ in range(group)
-            ]
+            prompts = [encode(p) for p in self.case["train"][(step - 1) * size : step * size] for _ in range(group)]
             replies = self.policy.sample(prompts, (0, 0, step), self.case["generation"])
             rewards = tiny.vowels(list(map(decode, replies)))
             episodes = [
-                {"prompt": p, "reply": x, "reward": r}
-                for p, x, r in zip(prompts, replies, rewards, strict=True)
+                {"prompt": p, "reply": x, "reward": r} for p, x, r in zip(prompts, replies, rewards, strict=True)
             ]
             metrics = {"rollout/reward": np.mean(rewards), "rollout/length": np.mean(list(map(len, replies)))}
             with torch.no_grad():
                 for e in episodes:
                     e["old"], e["reference"] = self.logprobs(self.policy, e), self.logprobs(self.reference, e)
                 if self.s.get("kl_weight"):
-                    metrics["rollout/kl"] = np.mean(
-                        [(e["old"] - e["reference"]).sum().item() for e in episodes]
-                    )
-                episodes = self.prepare(
-                    [episodes[n : n + group] for n in range(0, len(episodes), group)], metrics
-                )
+                    metrics["rollout/kl"] = np.mean([(e["old"] - e["reference"]).sum().item() for e in episodes])
+                episodes = self.prepare([episodes[n : n + group] for n in range(0, len(episodes), group)], metrics)
                 entropies = [self.distributions(self.policy, e).entropy() for e in episodes]
                 metrics["rollout/entropy"] = torch.cat(entropies).mean().item()
-            parts, order = (
-                np.array_split(episodes, self.s["minibatches"]),
-                np.random.default_rng([0, 2, step]),
-            )
+            parts, order = (np.array_split(episodes, self.s["minibatches"]), np.random.default_rng([0, 2, step]))
             results = []
             for number in [n for _ in range(self.s["epochs"]) for n in order.permutation(len(parts))]:
                 losses = self.losses(list(parts[number]))
                 norms = [self.models[who].update(loss, step) for who, loss in losses.items()]
                 results.append((sum(losses.values()).item(), math.hypot(*norms)))
-            steps.append(
-                metrics | dict(zip(("train/loss", "train/grad_norm"), np.mean(results, 0), strict=True))
-            )
-        completions = self.policy.sample(
-            list(map(encode, self.case["eval"])), (0, 1), self.case["generation"]
-        )
+            steps.append(metrics | dict(zip(("train/loss", "train/grad_norm"), np.mean(results, 0), strict=True)))
+        completions = self.policy.sample(list(map(encode, self.case["eval"])), (0, 1), self.case["generation"])
         return outcome(self.models, steps, completions)
 
 
@@ -235,9 +213,7 @@ class PPO(Online):
     def build(self):
         self.kl_weight, self.seen = self.s["kl_weight"], []
         width, (model, optim) = self.s["head_width"], (self.case["model"], self.case["optim"])
-        uniform = np.random.default_rng([0, zlib.crc32(b"heads.value.hidden.weight")]).random(
-            (width, 32), np.float32
-        )
+        uniform = np.random.default_rng([0, zlib.crc32(b"heads.value.hidden.weight")]).random((width, 32), np.float32)
         head = {
             "heads.value.hidden.weight": torch.from_numpy((2 * uniform - 1) / 32**0.5),
             "heads.value.hidden.bias": torch.zeros(width),
@@ -260,17 +236,14 @@ class PPO(Online):
             rewards[-1] += np.clip(e["reward"] / np.std(self.seen), -s["reward_clip"], s["reward_clip"])
             errors = rewards + s["gamma"] * torch.cat([e["values"][1:], torch.zeros(1)]) - e["values"]
             discounts = (s["gamma"] * s["gae_lambda"]) ** torch.arange(len(errors))
-            e["advantages"] = torch.stack(
-                [errors[t:] @ discounts[: len(errors) - t] for t in range(len(errors))]
-            )
+            e["advantages"] = torch.stack([errors[t:] @ discounts[: len(errors) - t] for t in range(len(errors))])
             e["returns"] = e["advantages"] + e["values"]
         every = torch.cat([e["advantages"] for e in episodes])
         for e in episodes:
             e["advantages"] = (e["advantages"] - every.mean()) / every.std(correction=0)
         metrics["rollout/kl_weight"] = self.kl_weight
         self.kl_weight *= (
-            1
-            + np.clip(metrics["rollout/kl"] / s["kl_target"] - 1, -0.2, 0.2) * len(episodes) / s["kl_horizon"]
+            1 + np.clip(metrics["rollout/kl"] / s["kl_target"] - 1, -0.2, 0.2) * len(episodes) / s["kl_horizon"]
         )
         return episodes
 
@@ -289,14 +262,12 @@ class PPO(Online):
 
 class GRPO(Online):
     def advantage(self, reward, others):
-        return (reward - np.mean([reward, *others])) / (np.std([reward, *others], ddof=1) or 1)
+        return (reward - np.mean([reward, *others])) / (np.std([reward, *others]) or 1)
 
     def prepare(self, groups, metrics):
         for group in groups:
             for e in group:
-                advantage = self.advantage(
-                    e["reward"], [other["reward"] for other in group if other is not e]
-                )
+                advantage = self.advantage(e["reward"], [other["reward"] for other in group if other is not e])
                 e["advantages"] = torch.full((len(e["reply"]),), float(advantage))
         return [e for group in groups for e in group]
 
@@ -313,9 +284,7 @@ class RLOO(GRPO):
 class RFT(Online):
     def prepare(self, groups, metrics):
         best = [max(group, key=lambda e: e["reward"]) for group in groups]
-        return [
-            e for e, group in zip(best, groups, strict=True) if any(x["reward"] < e["reward"] for x in group)
-        ]
+        return [e for e, group in zip(best, groups, strict=True) if any(x["reward"] < e["reward"] for x in group)]
 
     def losses(self, episodes):
         return {"policy": -torch.cat([self.logprobs(self.policy, e) for e in episodes]).mean()}

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from nemo_rl.batch import Batch, Episode
 from nemo_rl.mcore.policy import MegatronPolicy
-from nemo_rl.mcore.topology import Topology
+from nemo_rl.mcore.topology import start
 from nemo_rl.models.settings import ModelSettings
 from nemo_rl.models.source import Source
 from nemo_rl.policy import Blueprint, OptimSettings
@@ -23,7 +23,7 @@ def build(path, device="cpu", dtype=torch.float32, max_tokens=4096, model=None, 
     if not dist.is_initialized():
         dist.init_process_group(backend, rank=0, world_size=1, store=dist.HashStore())
     plan = Blueprint(Source(path), ModelSettings(path=path, **model or {}), OptimSettings(), **blueprint)
-    return MegatronPolicy(plan, Topology(1, 1, False, device), dtype, max_tokens, 0, Stopwatch(device))
+    return MegatronPolicy(plan, start(1, 1, False, device), dtype, max_tokens, 0, Stopwatch(device))
 
 
 def ids(*tokens):
@@ -36,9 +36,7 @@ def ragged(vocabulary, longest=24, groups=4):
     episodes = []
     for size in range(1, groups + 1):
         prompt = rng.integers(3, vocabulary, rng.integers(1, longest))
-        episodes += [
-            Episode.of(prompt, rng.integers(3, vocabulary, rng.integers(1, longest))) for _ in range(size)
-        ]
+        episodes += [Episode.of(prompt, rng.integers(3, vocabulary, rng.integers(1, longest))) for _ in range(size)]
     return Batch.of(episodes)
 
 

@@ -54,9 +54,7 @@ def fit(job, folder, devices=1, callbacks=()):
         **job.get("algorithm", {}),
     )
     strategy = nemo_rl.MegatronStrategy(
-        **job.get("parallel", {}),
-        max_tokens=job["batch"].get("max_tokens"),
-        run={"dir": folder, **job.get("run", {})},
+        **job.get("parallel", {}), max_tokens=job["batch"].get("max_tokens"), run={"dir": folder, **job.get("run", {})}
     )
     trainer = Trainer(
         strategy=strategy,
@@ -99,6 +97,13 @@ def gradients(folder):
 
 def metrics(folder):
     return tiny.read_jsonl(folder / "metrics.jsonl")
+
+
+def results(folder):
+    """The metrics without the timings."""
+    return [
+        {k: v for k, v in row.items() if not k.startswith("time/") and "per_second" not in k} for row in metrics(folder)
+    ]
 
 
 if __name__ == "__main__":

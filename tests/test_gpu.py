@@ -30,20 +30,13 @@ def wide(tmp_path_factory):
     return {
         "gpt2": tiny.save_model(home / "gpt2", "gpt2", n_embd=256, n_layer=2, n_positions=1024, **shared),
         "llama": tiny.save_model(
-            home / "llama",
-            "llama",
-            hidden_size=256,
-            num_hidden_layers=2,
-            max_position_embeddings=1024,
-            **shared,
+            home / "llama", "llama", hidden_size=256, num_hidden_layers=2, max_position_embeddings=1024, **shared
         ),
     }
 
 
 def peers(path):
-    return [
-        AutoModelForCausalLM.from_pretrained(path, dtype=x).cuda() for x in (torch.float32, torch.bfloat16)
-    ]
+    return [AutoModelForCausalLM.from_pretrained(path, dtype=x).cuda() for x in (torch.float32, torch.bfloat16)]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -59,18 +52,14 @@ def test_bf16_logprobs_and_gradients_are_as_close_as_hugging_faces(family, atten
     for model in peers(wide[family]):
         logprobs = torch.cat([engines.logprobs(model, episode) for episode in batch.episodes])
         logprobs.mean().backward()
-        results.append(
-            {"logprobs": logprobs.detach()} | {n: p.grad.float().cpu() for n, p in model.named_parameters()}
-        )
+        results.append({"logprobs": logprobs.detach()} | {n: p.grad.float().cpu() for n, p in model.named_parameters()})
     exact, rounded = results
     ours = {name: torch.zeros_like(x) for name, x in exact.items()}
     ours["logprobs"] = policy.score([batch])["logprobs"][batch.mask]
-    norm = policy.update(batch, lambda part, output: (part.token_mean(output["logprobs"]), {}), lr=0)[
-        "grad_norm"
-    ]
+    norm = policy.update(batch, lambda part, output: (part.token_mean(output["logprobs"]), {}), lr=0)["grad_norm"]
     for shard in policy.optimizer.shards:
         for box in policy.state.boxes(shard.weight, shard.master.grad, shard.first):
-            ours[box.name][box.index] = box.view.cpu() * max(1, norm)  # undoes the clipping
+            ours[box.name][box.region] = box.view.cpu() * max(1, norm)  # undoes the clipping
     for name, want in exact.items():
         assert (ours[name] - want).norm() <= 1.5 * (rounded[name] - want).norm(), name
 
@@ -86,9 +75,7 @@ def test_bf16_decoding_follows_hugging_faces_model(family, attention, wide):
     assert {reply.finish for reply in replies} == {"eos", "length"}
     episodes = [Episode.of(prompt, reply.tokens) for prompt, reply in zip(prompts, replies, strict=True)]
     with torch.no_grad():
-        want, theirs = (
-            torch.cat([engines.logprobs(model, e) for e in episodes]) for model in (exact, rounded)
-        )
+        want, theirs = (torch.cat([engines.logprobs(model, e) for e in episodes]) for model in (exact, rounded))
     ours = torch.from_numpy(np.concatenate([reply.logprobs for reply in replies]))
     assert (ours - want).norm() <= 1.5 * (theirs - want).norm()
     assert (ours - want).abs().max() <= 2 * (theirs - want).abs().max()
@@ -99,9 +86,7 @@ def test_fp32_greedy_decoding_gives_hugging_faces_tokens(family, wide):
     prompts = [episode.prompt for episode in engines.ragged(5003).episodes]
     replies = engines.build(wide[family], "cuda").generate(prompts, Sampling(20, temperature=0))
     model = peers(wide[family])[0]
-    assert [reply.tokens.tolist() for reply in replies] == [
-        engines.greedy(model, prompt, 20) for prompt in prompts
-    ]
+    assert [reply.tokens.tolist() for reply in replies] == [engines.greedy(model, prompt, 20) for prompt in prompts]
 
 
 def test_decoding_again_and_again_holds_no_more_memory(wide):
@@ -125,6 +110,4 @@ def test_bf16_resumes_where_it_stopped(name, models, tmp_path):
     jobs.fit(case(name, models, trainer=BF16), tmp_path / "whole")
     jobs.fit(case(name, models, trainer=BF16, preempt=1), tmp_path / "broken")
     jobs.fit(case(name, models, trainer=BF16), tmp_path / "broken")
-    torch.testing.assert_close(
-        jobs.saved(tmp_path / "broken", 3), jobs.saved(tmp_path / "whole", 3), atol=1e-5, rtol=0
-    )
+    torch.testing.assert_close(jobs.saved(tmp_path / "broken", 3), jobs.saved(tmp_path / "whole", 3), atol=1e-5, rtol=0)

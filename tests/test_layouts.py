@@ -34,9 +34,7 @@ def trained(models, tmp_path_factory):
     @cache
     def launch(devices):
         layouts = {layout: parallel for layout, (count, parallel) in LAYOUTS.items() if count == devices}
-        work = [
-            (case(n, models, parallel=p), home / layout / n) for layout, p in layouts.items() for n in CASES
-        ]
+        work = [(case(n, models, parallel=p), home / layout / n) for layout, p in layouts.items() for n in CASES]
         try:
             return jobs.launch(work, devices, home)
         except AssertionError as failure:  # kept, so that the launch is not tried again for each test

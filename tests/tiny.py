@@ -37,9 +37,7 @@ CONFIGS = {
 def tokenizer(tokens=TOKENS, merges=()):
     characters = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, merges=list(merges)))
     characters.decoder = decoders.Fuse()
-    made = PreTrainedTokenizerFast(
-        tokenizer_object=characters, bos_token="<s>", eos_token="</s>", pad_token="</s>"
-    )
+    made = PreTrainedTokenizerFast(tokenizer_object=characters, bos_token="<s>", eos_token="</s>", pad_token="</s>")
     made.add_special_tokens({"additional_special_tokens": ["<turn>"]})
     made.chat_template = TEMPLATE
     return made
@@ -60,10 +58,7 @@ def save_model(folder, family, heads=0, seed=0, **changes):
         for name, size in outputs.items():
             shapes[f"{name}.hidden.weight"], shapes[f"{name}.hidden.bias"] = (HEAD_WIDTH, 32), (HEAD_WIDTH,)
             shapes[f"{name}.output.weight"], shapes[f"{name}.output.bias"] = (size, HEAD_WIDTH), (size,)
-        save_file(
-            {f"heads.{name}": 0.2 * torch.randn(x) for name, x in shapes.items()},
-            folder / "heads.safetensors",
-        )
+        save_file({f"heads.{name}": 0.2 * torch.randn(x) for name, x in shapes.items()}, folder / "heads.safetensors")
         about = {"step": 0, "algorithm": {"q_heads": heads, "head_width": HEAD_WIDTH}}
         (folder / "nemo_rl.json").write_text(json.dumps(about))
     return str(folder)
@@ -77,9 +72,7 @@ def save_adapter(folder, base, layers=None):
     model = AutoModelForCausalLM.from_pretrained(base)
     gpt2 = model.config.model_type == "gpt2"
     targets = (
-        ["c_attn", "c_proj", "c_fc"]
-        if gpt2
-        else [f"{x}_proj" for x in ("q", "k", "v", "o", "gate", "up", "down")]
+        ["c_attn", "c_proj", "c_fc"] if gpt2 else [f"{x}_proj" for x in ("q", "k", "v", "o", "gate", "up", "down")]
     )
     config = peft.LoraConfig(
         r=3,

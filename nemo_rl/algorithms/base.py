@@ -71,9 +71,7 @@ class Algorithm(LightningModule):
         self.automatic_optimization = False
         groups = merge(self.defaults, {"optim": optim or {}, "generation": generation or {}})
         functions = {name: fn for name, fn in (("fn", reward_fn), ("metric_fn", metric_fn)) if fn}
-        self.model_settings = ModelSettings.parse(
-            model if isinstance(model, Mapping) else {"path": model}, "model"
-        )
+        self.model_settings = ModelSettings.parse(model if isinstance(model, Mapping) else {"path": model}, "model")
         self.optim = OptimSettings.parse(groups["optim"], "optim")
         self.generation = GenerationSettings.parse(groups["generation"], "generation")
         self.reward = RewardSettings.parse({**(reward or {}), **functions}, "reward")
@@ -147,10 +145,7 @@ class Algorithm(LightningModule):
         lr = self.optim.rate(self.step, self.host.steps)
         self.metrics = {"train/lr": lr}
         episodes = self.collect(rows)
-        self.metrics |= {
-            "train/episodes": len(episodes),
-            "train/tokens": sum(len(e.tokens) for e in episodes),
-        }
+        self.metrics |= {"train/episodes": len(episodes), "train/tokens": sum(len(e.tokens) for e in episodes)}
         results = self._learn(episodes, lr) if episodes else []
         applied = [result for result in results if math.isfinite(result["loss"] + result["grad_norm"])]
         self.metrics |= {"train/updates": len(applied), "train/skipped": len(results) - len(applied)}
@@ -163,9 +158,7 @@ class Algorithm(LightningModule):
             self.state["bad_steps"] = 0
             self.after_updates()
         elif results:
-            self.count_bad_step(
-                "the loss or its gradient was not finite. Lower optim.lr, or check the rewards"
-            )
+            self.count_bad_step("the loss or its gradient was not finite. Lower optim.lr, or check the rewards")
         return self.metrics
 
     def count_bad_step(self, cause: str) -> None:
@@ -184,7 +177,8 @@ class Algorithm(LightningModule):
 
     def evaluate(self, rows: Sequence[Row]) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """Metrics, and a reply to each row that has a prompt. Every evaluation draws the same noise."""
-        metrics, completions = {}, []
+        metrics: dict[str, float] = {}
+        completions = []
         if episodes := [row.episode for row in rows if row.episode]:
             metrics |= self.policy.evaluate(self.prepare(self.experience(episodes)), self.loss)
         if prompted := [row for row in rows if row.prompt is not None]:
@@ -193,12 +187,7 @@ class Algorithm(LightningModule):
             measured = self.panel.measure(self.policy, rollouts.samples, self.codec.tokenizer)
             metrics |= scores | means(measured)
             completions = [
-                {
-                    "prompt": sample.row.prompt,
-                    "output": sample.output,
-                    "reward": reward,
-                    "finish": reply.finish,
-                }
+                {"prompt": sample.row.prompt, "output": sample.output, "reward": reward, "finish": reply.finish}
                 for sample, reply, reward in zip(rollouts.samples, rollouts.replies, rewards, strict=True)
             ]
         return {f"eval/{name}": value for name, value in metrics.items()}, completions
@@ -213,16 +202,12 @@ class Algorithm(LightningModule):
     def generate(self, prompts: Sequence[str | Chat], **generation: Any) -> list[str]:
         """Replies of the trained policy, with any `generation.*` settings changed. Call it on every rank."""
         settings = DecodingSettings.parse(self.generation.evaluation.model_dump() | generation, "generation")
-        reader = Reader(
-            self.codec, prompts=True, episodes=False, max_length=2**31, reply_length=0, columns={}
-        )
+        reader = Reader(self.codec, prompts=True, episodes=False, max_length=2**31, reply_length=0, columns={})
         rows = [row for row in reader.read(numbered(prompts, "prompts")) if row]
         return [sample.output for sample in self._reply(rows, settings).samples]
 
     def _reply(self, rows: Sequence[Row], settings: DecodingSettings) -> Rollouts:
-        return Rollouts.draw(
-            self.policy, self.codec, rows, settings, (self.host.seed, EVALUATION_STREAM), self.steer
-        )
+        return Rollouts.draw(self.policy, self.codec, rows, settings, (self.host.seed, EVALUATION_STREAM), self.steer)
 
     def head_width(self) -> int:
         return self.settings.head_width or 2 * self.source.architecture.hidden

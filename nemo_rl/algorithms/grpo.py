@@ -37,15 +37,13 @@ class GRPO(OnlineAlgorithm):
 
     def advantages(self, rewards: Tensor) -> Tensor:
         """For the rewards of one group, of which at least two differ."""
-        return (rewards - rewards.mean()) / (rewards.std() + 1e-8)
+        return (rewards - rewards.mean()) / (rewards.std(correction=0) + 1e-8)
 
     def prepare(self, batch: Batch) -> Batch:
         groups = batch["rewards"].split(batch["group"].unique_consecutive(return_counts=True)[1].tolist())
         flat = [bool((group == group[0]).all()) for group in groups]
         self.metrics["rollout/flat_groups"] = sum(flat) / len(flat)
-        advantages = [
-            0 * group if equal else self.advantages(group) for group, equal in zip(groups, flat, strict=True)
-        ]
+        advantages = [0 * group if equal else self.advantages(group) for group, equal in zip(groups, flat, strict=True)]
         return batch.add(advantages=batch.mask * torch.cat(advantages)[:, None].float())
 
     def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:

@@ -81,17 +81,12 @@ class ILQL(Algorithm):
             "cql_loss": -mean(torch.stack([output[f"{q}_logprobs"] for q in self._qs]).sum(0)),
             "awac_loss": -mean(weight * output["logprobs"]),
         }
-        loss = (
-            terms["q_loss"]
-            + terms["v_loss"]
-            + s.cql_weight * terms["cql_loss"]
-            + s.awac_weight * terms["awac_loss"]
-        )
+        loss = terms["q_loss"] + terms["v_loss"] + s.cql_weight * terms["cql_loss"] + s.awac_weight * terms["awac_loss"]
         return loss, terms | {"q": mean(output["q1"]), "v": mean(v), "advantage_size": mean(advantage.abs())}
 
     def after_updates(self) -> None:
         if self.step % self.settings.target_every == 0:
             self.policy.move_targets(self.settings.target_rate)
 
-    def steer(self, logprobs: Tensor, heads: dict[str, Tensor]) -> Tensor:  # type: ignore[override]
+    def steer(self, logprobs: Tensor, heads: dict[str, Tensor]) -> Tensor:
         return logprobs + self.settings.beta * (self._target_q(heads) - heads["v"])

@@ -62,9 +62,7 @@ class OnlineAlgorithm(Algorithm):
     def blueprints(self) -> dict[str, Blueprint]:
         plan = super().blueprints()["policy"]
         temperature = self.generation.temperature
-        return {
-            "policy": replace(plan, reference=self.needs_reference, entropy=True, temperature=temperature)
-        }
+        return {"policy": replace(plan, reference=self.needs_reference, entropy=True, temperature=temperature)}
 
     def select(self, group: list[Episode]) -> list[Episode]:
         """The scored replies to one prompt that are trained on."""
@@ -87,18 +85,14 @@ class OnlineAlgorithm(Algorithm):
                 f"generation.max_new_tokens={self.generation.max_new_tokens}"
             )
         episodes = rollouts.episodes(rewards, size)
-        groups = [
-            [e for e in episodes[n : n + size] if e.reward is not None] for n in range(0, len(episodes), size)
-        ]
+        groups = [[e for e in episodes[n : n + size] if e.reward is not None] for n in range(0, len(episodes), size)]
         return [episode for group in groups if group for episode in self.select(group)]
 
     def experience(self, episodes: Sequence[Episode]) -> Batch:
         # In a lone update the policy is still the one that sampled, so its own output serves as the old one.
         lone = self.passes == (1, 1) and not any(plan.heads for plan in self.blueprints().values())
         scorers = [] if lone else list(self.policies.values())
-        batch = make_experience(
-            episodes, self.passes[1], scorers, self.policy if self.needs_reference else None
-        )
+        batch = make_experience(episodes, self.passes[1], scorers, self.policy if self.needs_reference else None)
         if not lone:
             self.metrics |= {name: value.item() for name, value in _drift(batch).items()}
         return batch

@@ -47,12 +47,7 @@ class PPO(OnlineAlgorithm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.state |= {
-            "kl_weight": self.settings.kl_weight,
-            "reward_count": 0,
-            "reward_mean": 0,
-            "reward_m2": 0,
-        }
+        self.state |= {"kl_weight": self.settings.kl_weight, "reward_count": 0, "reward_mean": 0, "reward_m2": 0}
 
     @property
     def needs_reference(self) -> bool:
@@ -69,9 +64,7 @@ class PPO(OnlineAlgorithm):
 
     def prepare(self, batch: Batch) -> Batch:
         s, values = self.settings, batch["old_value"]
-        scores = (
-            batch["rewards"] / self._running_spread(batch["rewards"]) if s.scale_rewards else batch["rewards"]
-        )
+        scores = batch["rewards"] / self._running_spread(batch["rewards"]) if s.scale_rewards else batch["rewards"]
         scores = scores.clamp(-s.reward_clip, s.reward_clip) if s.reward_clip else scores
         rewards = batch.last * scores[:, None].float()
         if self.needs_reference:
@@ -80,12 +73,8 @@ class PPO(OnlineAlgorithm):
         advantages = discounted_sums(rewards + s.gamma * batch.next(values) - values, s.gamma * s.gae_lambda)
         returns = advantages + values
         if (spread := returns[batch.mask].var(correction=0).item()) > 0:
-            self.metrics["train/explained_variance"] = (
-                1 - advantages[batch.mask].var(correction=0).item() / spread
-            )
-        return batch.add(
-            returns=returns, advantages=whiten(advantages, batch.mask) if s.whiten else advantages
-        )
+            self.metrics["train/explained_variance"] = 1 - advantages[batch.mask].var(correction=0).item() / spread
+        return batch.add(returns=returns, advantages=whiten(advantages, batch.mask) if s.whiten else advantages)
 
     def _running_spread(self, rewards: Tensor) -> float:
         """The standard deviation of all rewards so far, these included."""
@@ -108,12 +97,7 @@ class PPO(OnlineAlgorithm):
         return loss + value_loss, metrics | value_metrics
 
     def _value_loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
-        value, old, returns, clip = (
-            output["value"],
-            batch["old_value"],
-            batch["returns"],
-            self.settings.value_clip,
-        )
+        value, old, returns, clip = (output["value"], batch["old_value"], batch["returns"], self.settings.value_clip)
         held = value.clamp(old - clip, old + clip)
         loss = batch.token_mean(torch.maximum((value - returns) ** 2, (held - returns) ** 2)) / 2
         return self.settings.value_weight * loss, {"value_loss": loss}

@@ -18,11 +18,7 @@ _CONTEXT_TOKENS = 4  # enough to decode the next token as it reads in place
 class Codec:
     def __init__(self, source: Source) -> None:
         self.tokenizer = tokenizer = source.tokenizer
-        self._path, self._vocabulary, self.eos_ids = (
-            source.path,
-            source.architecture.vocabulary,
-            source.eos_ids,
-        )
+        self._path, self._vocabulary, self.eos_ids = (source.path, source.architecture.vocabulary, source.eos_ids)
         if not self.eos_ids:
             raise UserError(f"model.path={source.path} has no EOS token, so no reply could end")
         self._eos = min(self.eos_ids) if tokenizer.eos_token_id is None else tokenizer.eos_token_id
@@ -64,9 +60,7 @@ class Codec:
     def prompt(self, prompt: str | Chat) -> tuple[str, np.ndarray]:
         """The text that the model reads, and its ids."""
         text = prompt if isinstance(prompt, str) else self._render(prompt, True)
-        return text, np.array(
-            self._opening(text) if isinstance(prompt, str) else self._encode(text), np.int32
-        )
+        return text, np.array(self._opening(text) if isinstance(prompt, str) else self._encode(text), np.int32)
 
     def text(self, text: str) -> Turns:
         """A document: all of it is chosen but the first token."""
@@ -79,18 +73,16 @@ class Codec:
         runs += [(self._after(turns[n - 1], turns[n]), n % 2 == 1) for n in range(1, len(turns))]
         return [*runs[:-1], (self._closed(runs[-1][0]), True)]
 
-    def chat(self, chat: Chat) -> Turns:
-        """Each assistant turn is chosen, up to its end-of-turn token. Nothing after the last is kept."""
+    def chat(self, chat: Chat, given: int = 0) -> Turns:
+        """Each assistant turn after the `given` messages is chosen, up to its end-of-turn token."""
         runs: Turns = []
         done = ""
         for number, message in enumerate(chat):
-            if message["role"] != "assistant":
+            if message["role"] != "assistant" or number < given:
                 continue
             before, after = self._render(chat[:number], True), self._render(chat[: number + 1], False)
             if not (before.startswith(done) and after.startswith(before)):
-                raise UserError(
-                    "the chat template rewrites earlier turns, so the assistant's tokens cannot be found"
-                )
+                raise UserError("the chat template rewrites earlier turns, so the assistant's tokens cannot be found")
             gap, reply = before[len(done) :], after[len(before) :]
             runs.append((self._after(self._tail(runs), gap) if runs else self._encode(gap), False))
             ids = self._after(gap, reply)

@@ -25,9 +25,7 @@ def resolve(names: Sequence[str], key: str) -> list[str]:
     for name in names:
         path = Path(name).expanduser()
         matches = [str(path)] if path.exists() else sorted(glob.glob(str(path), recursive=True))
-        if not matches and (
-            name.startswith(("/", ".", "~")) or "*" in name or path.suffix.lower() in _SUFFIXES
-        ):
+        if not matches and (name.startswith(("/", ".", "~")) or "*" in name or path.suffix.lower() in _SUFFIXES):
             raise UserError(f"{key}={name}: no such file")
         for match in matches:
             if Path(match).is_dir():
@@ -57,11 +55,7 @@ def read(name: str, split: str) -> list[Record]:
             return numbered(datasets.load_dataset(*repository.split(":"), split=chosen or split), name)
         if suffix in (".parquet", ".arrow"):
             return numbered(stream(suffix[1:]), name)
-        batches = (
-            stream("text", encoding="utf-8-sig", keep_linebreaks=True).iter(10_000)
-            if path.stat().st_size
-            else []
-        )
+        batches = stream("text", encoding="utf-8-sig", keep_linebreaks=True).iter(10_000) if path.stat().st_size else []
         lines = [line for batch in batches for line in batch["text"]]
     except UnicodeError as error:
         raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error
@@ -69,14 +63,8 @@ def read(name: str, split: str) -> list[Record]:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(f"cannot read {name}: {cause}") from error
     if suffix == ".txt":
-        return [
-            (f"{name} line {n}", line.removesuffix("\n")) for n, line in enumerate(lines, 1) if line.strip()
-        ]
-    return (
-        _json(name, lines)
-        if "json" in suffix
-        else list(_table(name, lines, "," if suffix == ".csv" else "\t"))
-    )
+        return [(f"{name} line {n}", line.removesuffix("\n")) for n, line in enumerate(lines, 1) if line.strip()]
+    return _json(name, lines) if "json" in suffix else list(_table(name, lines, "," if suffix == ".csv" else "\t"))
 
 
 def numbered(records: Iterable[Any], name: str) -> list[Record]:

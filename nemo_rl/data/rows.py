@@ -60,10 +60,7 @@ class Reader:
         for ours, theirs in self.columns.items():
             if theirs not in values and not self.prompts & self.episodes:
                 raise UserError(f"data.columns.{ours}={theirs}, but its columns are {list(values)}")
-        return {
-            **values,
-            **{ours: values[theirs] for ours, theirs in self.columns.items() if theirs in values},
-        }
+        return {**values, **{ours: values[theirs] for ours, theirs in self.columns.items() if theirs in values}}
 
     def _encode(self, values: dict[str, Any]) -> Row | None:
         turns = _turns(values)
@@ -88,9 +85,10 @@ class Reader:
     def _episode(self, turns: list[Any], values: dict[str, Any]) -> Episode:
         runs: Turns
         if isinstance(turns[0], dict):
-            if turns[0]["role"] == "assistant" or all(turn["role"] != "assistant" for turn in turns):
-                raise UserError("its messages need an assistant turn, and something before the first")
-            runs = self.codec.chat(turns)
+            given = 1 if values.get("completion") is None else len(_messages(values["prompt"], "user"))
+            if all(turn["role"] != "assistant" for turn in turns[given:]):
+                raise UserError("its messages need an assistant turn, with something before it")
+            runs = self.codec.chat(turns, given)
         elif len(turns) == 1:
             runs = self.codec.text(turns[0])
         elif len(turns) % 2:
@@ -122,8 +120,7 @@ def _content(values: Mapping[str, Any], column: str) -> Any:
         if column == "messages" and all(isinstance(turn, str) for turn in value):
             return list(value)
         if all(
-            isinstance(turn, dict) and {type(turn.get("role")), type(turn.get("content"))} == {str}
-            for turn in value
+            isinstance(turn, dict) and {type(turn.get("role")), type(turn.get("content"))} == {str} for turn in value
         ):
             return list(value)
     kinds = {"text": "a string", "messages": "a list of messages with a role and content"}
@@ -134,10 +131,10 @@ def _turns(values: Mapping[str, Any]) -> list[Any]:
     """What was said: chat messages, strings that alternate, or one document. Empty if there is no answer."""
     prompt, completion = _content(values, "prompt"), values.get("completion")
     if prompt is None or completion is None:
-        if messages := _content(values, "messages"):
-            return messages
         if completion is not None:
             raise UserError("it has a completion but no prompt")
+        if messages := _content(values, "messages"):
+            return messages
         return [] if prompt is not None or values.get("text") is None else [_content(values, "text")]
     completion = _content(values, "completion")
     if isinstance(prompt, str) and isinstance(completion, str):
@@ -160,9 +157,7 @@ def _prompt(values: Mapping[str, Any], turns: list[Any]) -> str | Chat | None:
 
 def _reward(values: Mapping[str, Any]) -> float:
     if "reward" not in values:
-        raise UserError(
-            f"it has no reward; its columns are {list(values)}. Name one with data.columns.reward=..."
-        )
+        raise UserError(f"it has no reward; its columns are {list(values)}. Name one with data.columns.reward=...")
     try:
         reward = float(values["reward"])
     except (TypeError, ValueError):

@@ -32,9 +32,7 @@ def save(algorithm: Algorithm, step: int, run: dict[str, Any]) -> None:
         for failure in outcomes:
             if isinstance(failure, OSError):
                 topology.from_first(lambda: shutil.rmtree(staged, ignore_errors=True))
-                raise UserError(
-                    f"cannot write the checkpoint {path}: {failure}. Earlier checkpoints are whole."
-                )
+                raise UserError(f"cannot write the checkpoint {path}: {failure}. Earlier checkpoints are whole.")
         return outcomes
 
     def tensors() -> Iterator[tuple[str, Tensor]]:

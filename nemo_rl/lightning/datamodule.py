@@ -45,37 +45,24 @@ class DataModule(LightningDataModule):
                 raise UserError(f"data.{key} must be a file or a list of rows, not a mapping")
             self._records[key] = [] if named or given is None else files.numbered(given, f"data.{key}")  # type: ignore[arg-type]
         self.settings = DataSettings.parse(settings, "data")
-        self.batch_size = BatchSettings.parse(
-            {} if batch_size is None else {"size": batch_size}, "batch"
-        ).size
-        self._files = {
-            key: files.resolve(getattr(self.settings, key), f"data.{key}") for key in self._records
-        }
+        self.batch_size = BatchSettings.parse({} if batch_size is None else {"size": batch_size}, "batch").size
+        self._files = {key: files.resolve(getattr(self.settings, key), f"data.{key}") for key in self._records}
         self._rows: list[Row] = []
 
     def setup(self, stage: str) -> None:
         trainer: Any = self.trainer
         self._host = host = trainer.strategy
-        summary = host.topology.from_first(
-            lambda: self._load(trainer.lightning_module, trainer.max_steps != 0)
-        )
+        summary = host.topology.from_first(lambda: self._load(trainer.lightning_module, trainer.max_steps != 0))
         self.size, self.reward_moments, self.fingerprint, self.eval_rows = summary
-        limits = [
-            trainer.max_steps,
-            trainer.max_epochs * self.steps_per_epoch if trainer.max_epochs >= 0 else -1,
-        ]
+        limits = [trainer.max_steps, trainer.max_epochs * self.steps_per_epoch if trainer.max_epochs >= 0 else -1]
         if max(limits) < 0:
-            raise UserError(
-                "the learning rate's schedule needs an end: set trainer.max_steps or trainer.max_epochs"
-            )
+            raise UserError("the learning rate's schedule needs an end: set trainer.max_steps or trainer.max_epochs")
         host.steps = min(limit for limit in limits if limit >= 0)
 
     def _load(self, algorithm: Algorithm, training: bool) -> tuple[int, tuple[float, float], str, list[Row]]:
         online, generation = algorithm.online, algorithm.generation
         if training:
-            self._rows = self._read(
-                "train", self._reader(algorithm, online, not online, generation.max_new_tokens)
-            )
+            self._rows = self._read("train", self._reader(algorithm, online, not online, generation.max_new_tokens))
             if not self._rows:
                 raise UserError("there is nothing to train on: data.train has no rows")
         reader = self._reader(algorithm, True, not online and training, generation.evaluation.max_new_tokens)
@@ -85,9 +72,7 @@ class DataModule(LightningDataModule):
         if not held_out and algorithm.panel:
             held_out = self._spare_prompts(reader)
         if algorithm.panel and not any(row.prompt is not None for row in held_out):
-            raise UserError(
-                "a reward or metric function needs prompts to reply to: give data.eval a prompt column"
-            )
+            raise UserError("a reward or metric function needs prompts to reply to: give data.eval a prompt column")
         rewards = np.array([row.episode.reward for row in self._rows if row.episode] or [0.0])
         moments = float(rewards.mean()), float(rewards.std()) if np.ptp(rewards) else 0.0
         return len(self._rows), moments, fingerprint(self._rows), held_out
@@ -100,16 +85,12 @@ class DataModule(LightningDataModule):
 
     def _read(self, key: str, reader: Reader) -> list[Row]:
         split = "train" if key == "train" else "test"
-        records = self._records[key] + [
-            record for name in self._files[key] for record in files.read(name, split)
-        ]
+        records = self._records[key] + [record for name in self._files[key] for record in files.read(name, split)]
         if key == "train":
             self._first_records = records[: 16 * _SPARE_EVAL_ROWS]
         rows = [row for row in reader.read(records, self.settings.num_proc) if row]
         if len(rows) < len(records):
-            room = (
-                f", with room for generation.max_new_tokens={reader.reply_length}," if reader.prompts else ""
-            )
+            room = f", with room for generation.max_new_tokens={reader.reply_length}," if reader.prompts else ""
             cause = f"rows of data.{key}{room} are longer than data.max_length={reader.max_length} tokens"
             if not rows:
                 raise UserError(f"all {len(records)} {cause}")
@@ -118,9 +99,7 @@ class DataModule(LightningDataModule):
 
     def _spare_prompts(self, reader: Reader) -> list[Row]:
         rows = [row for row in reader.read(self._first_records) if row and row.prompt is not None]
-        distinct = list({row.prompt_text: replace(row, episode=None) for row in rows}.values())[
-            :_SPARE_EVAL_ROWS
-        ]
+        distinct = list({row.prompt_text: replace(row, episode=None) for row in rows}.values())[:_SPARE_EVAL_ROWS]
         if distinct:
             console.say(f"No data.eval is given, so evaluation uses {len(distinct)} training prompts.")
         return distinct

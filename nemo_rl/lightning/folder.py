@@ -32,9 +32,7 @@ class RunFolder:
         with ExitStack() as stack:
             path = topology.from_first(lambda: stack.enter_context(_locked(given, name)))
             if not all(topology.gather(path.is_dir())):
-                raise UserError(
-                    f"run.dir={path} is not visible on every node. Put it on a shared file system."
-                )
+                raise UserError(f"run.dir={path} is not visible on every node. Put it on a shared file system.")
             yield cls(path)
 
     def steps(self) -> list[int]:
@@ -50,9 +48,7 @@ class RunFolder:
         if not (self.metrics.exists() and self.metrics.stat().st_size) and not self.export.exists():
             return None
         if not self._identity.exists() or self.export.exists():
-            raise UserError(
-                f"run.dir={self.path} holds results but no checkpoint to resume. Choose another run.dir."
-            )
+            raise UserError(f"run.dir={self.path} holds results but no checkpoint to resume. Choose another run.dir.")
         return json.loads(self._identity.read_bytes())
 
     def record(self, run: Mapping[str, Any]) -> None:
@@ -62,11 +58,7 @@ class RunFolder:
         """Drop what was written after `step`, which is about to be run again."""
         storage.sweep(self.checkpoints)
         storage.sweep(self.path)
-        lines = (
-            self.metrics.read_text(encoding="utf-8").splitlines(keepends=True)
-            if self.metrics.exists()
-            else []
-        )
+        lines = self.metrics.read_text(encoding="utf-8").splitlines(keepends=True) if self.metrics.exists() else []
         kept = [line for line in lines if _step_of(line) <= step]
         if kept != lines:
             storage.write_text(self.metrics, "".join(kept))
@@ -75,9 +67,7 @@ class RunFolder:
                 path.unlink()
 
     def append(self, step: int, metrics: Mapping[str, float]) -> None:
-        row = {"step": step} | {
-            name: value if math.isfinite(value) else None for name, value in metrics.items()
-        }
+        row = {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
 
@@ -109,17 +99,13 @@ def _locked(given: str | None, name: str) -> Iterator[Path]:
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise UserError(f"run.dir={path} is in use by another live job") from error
-            raise UserError(
-                f"run.dir={path} is on a file system that cannot lock files: {error.strerror}"
-            ) from error
+            raise UserError(f"run.dir={path} is on a file system that cannot lock files: {error.strerror}") from error
         yield path
 
 
 def _new_folder(name: str) -> Path:
-    if any(int(os.environ.get(key, 0)) for key in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")):
-        raise UserError(
-            "this job was restarted, but has no run.dir to resume from. Set run.dir to its earlier folder."
-        )
+    if any(int(os.environ.get(key, "0")) for key in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")):
+        raise UserError("this job was restarted, but has no run.dir to resume from. Set run.dir to its earlier folder.")
     stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     for number in count(1):
         path = Path(stem if number == 1 else f"{stem}-{number}").absolute()

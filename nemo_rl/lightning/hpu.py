@@ -32,9 +32,7 @@ class HPUAccelerator(Accelerator):
     @staticmethod
     def parse_devices(devices: Any) -> int:
         if not isinstance(devices, int) or not 0 < devices <= _runtime().device_count():
-            raise UserError(
-                f"trainer.devices={devices}: on Gaudi give a count up to {_runtime().device_count()}"
-            )
+            raise UserError(f"trainer.devices={devices}: on Gaudi give a count up to {_runtime().device_count()}")
         return devices
 
     @staticmethod

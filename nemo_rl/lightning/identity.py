@@ -21,9 +21,7 @@ _CONTENTS = {
 
 
 def _plain(values: Any) -> Any:
-    return json.loads(
-        json.dumps(values, default=lambda value: getattr(value, "__name__", type(value).__name__))
-    )
+    return json.loads(json.dumps(values, default=lambda value: getattr(value, "__name__", type(value).__name__)))
 
 
 def resolved_settings(algorithm: Algorithm, data: DataModule) -> dict[str, Any]:
@@ -32,17 +30,13 @@ def resolved_settings(algorithm: Algorithm, data: DataModule) -> dict[str, Any]:
         {
             "task": host.task,
             "logger": host.logger,
-            "algorithm": {
-                "_target_": f"{kind.__module__}.{kind.__qualname__}",
-                **algorithm.settings.model_dump(),
-            },
+            "algorithm": {"_target_": f"{kind.__module__}.{kind.__qualname__}", **algorithm.settings.model_dump()},
             "model": algorithm.model_settings.model_dump(),
             "parallel": host.parallel.model_dump(),
             "data": data.settings.model_dump(),
             "batch": {"size": data.batch_size, "max_tokens": host.max_tokens},
             "optim": algorithm.optim.model_dump(),
-            "generation": algorithm.generation.model_dump()
-            | {"eval": algorithm.generation.evaluation.model_dump()},
+            "generation": algorithm.generation.model_dump() | {"eval": algorithm.generation.evaluation.model_dump()},
             "reward": algorithm.reward.model_dump(),
             "run": host.run.model_dump() | {"dir": str(host.folder.path)},
             "trainer": {
@@ -81,9 +75,7 @@ def identity(algorithm: Algorithm, data: DataModule) -> dict[str, Any]:
         **flatten(algorithm.optim.model_dump(), "optim."),
     }
     if algorithm.online:
-        values |= flatten(
-            algorithm.generation.model_dump(exclude={"eval", "max_cache_tokens"}), "generation."
-        )
+        values |= flatten(algorithm.generation.model_dump(exclude={"eval", "max_cache_tokens"}), "generation.")
         values |= {"reward": algorithm.panel.weights, "reward.label": algorithm.reward.label}
     return _plain(values)
 
@@ -94,9 +86,7 @@ def check_same(stored: dict[str, Any], current: dict[str, Any], folder: Path) ->
     if changed:
         names = ["algorithm"] if "algorithm" in changed else changed
         changes = [
-            f"{_CONTENTS[key]} differs"
-            if key in _CONTENTS
-            else f"{key} was {stored[key]}, and is now {current[key]}"
+            f"{_CONTENTS[key]} differs" if key in _CONTENTS else f"{key} was {stored[key]}, and is now {current[key]}"
             for key in names
         ]
         raise UserError(

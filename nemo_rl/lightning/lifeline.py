@@ -39,17 +39,13 @@ class Lifeline:
         place, peers = self._placement, {}
         if place.rank:
             port, secret = from_first(lambda: None)
-            peer = socket.create_connection(
-                (place.address if place.nodes > 1 else "127.0.0.1", port), _CONNECT_SECONDS
-            )
+            peer = socket.create_connection((place.address if place.nodes > 1 else "127.0.0.1", port), _CONNECT_SECONDS)
             peer.sendall(secret + place.rank.to_bytes(4))
             peers[peer] = 0
         else:
             both = place.nodes > 1 and socket.has_dualstack_ipv6()
             host, family = "" if place.nodes > 1 else "127.0.0.1", socket.AF_INET6 if both else socket.AF_INET
-            with socket.create_server(
-                (host, 0), family=family, backlog=place.world, dualstack_ipv6=both
-            ) as server:
+            with socket.create_server((host, 0), family=family, backlog=place.world, dualstack_ipv6=both) as server:
                 server.settimeout(_CONNECT_SECONDS)
                 _, secret = from_first(lambda: (server.getsockname()[1], secrets.token_bytes(16)))
                 while len(peers) < place.world - 1:
@@ -60,11 +56,7 @@ class Lifeline:
                             peers[peer] = int.from_bytes(greeting[16:])
         for peer in peers:  # a node that vanishes closes nothing, so probe it: 10 + 8 * 5 seconds
             peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option, value in (
-                (socket.TCP_KEEPIDLE, 10),
-                (socket.TCP_KEEPCNT, 8),
-                (socket.TCP_KEEPINTVL, 5),
-            ):
+            for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPCNT, 8), (socket.TCP_KEEPINTVL, 5)):
                 peer.setsockopt(socket.IPPROTO_TCP, option, value)
         self._peers = peers
 
@@ -114,7 +106,7 @@ class Lifeline:
             code = self._children[index].wait(2) if 0 <= index < len(self._children) else None
             if code is not None and code != -signal.SIGKILL:
                 return f"{text} with exit code {code}" if code >= 0 else f"{text}: {signal.strsignal(-code)}"
-        return f"{text}: it was killed, or its node is lost. The system kills a process when memory runs out. {MEMORY_ADVICE}"
+        return f"{text}: it was killed, perhaps for lack of memory, or its node is lost.\n{MEMORY_ADVICE}"
 
     def _end(self, cause: str | None) -> NoReturn:
         self._ending.acquire()  # never released: a second cause waits here for the exit

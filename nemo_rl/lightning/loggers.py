@@ -18,11 +18,7 @@ def make_loggers(name: str, folder: RunFolder, run_id: str, step: int) -> list[L
     if name == "tensorboard":
         # Hides what an interrupted job logged after its last checkpoint.
         purge = step + 1 if step else 0
-        return [
-            TensorBoardLogger(
-                folder.path, "tensorboard", version="", default_hp_metric=False, purge_step=purge
-            )
-        ]
+        return [TensorBoardLogger(folder.path, "tensorboard", version="", default_hp_metric=False, purge_step=purge)]
     if name == "wandb":
         return [WandbLogger(name=folder.path.name, save_dir=folder.path, id=run_id, resume="allow")]
     return []

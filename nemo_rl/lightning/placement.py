@@ -44,17 +44,9 @@ def detect(env: Mapping[str, str], terminal: bool) -> Launch:
 
     def even(name: str, tasks: int, per_node: int, rank: str, local: str) -> Launch:
         if tasks % per_node:
-            raise UserError(
-                f"{name} started {tasks} tasks, unevenly over the nodes. Give each node the same number."
-            )
+            raise UserError(f"{name} started {tasks} tasks, unevenly over the nodes. Give each node the same number.")
         return Launch(
-            name,
-            tasks,
-            tasks // per_node,
-            int(env[rank]) // per_node,
-            int(env[local]),
-            int(env[rank]),
-            per_node,
+            name, tasks, tasks // per_node, int(env[rank]) // per_node, int(env[local]), int(env[rank]), per_node
         )
 
     if {"WORLD_SIZE", "RANK", "LOCAL_RANK"} <= env.keys():
@@ -66,9 +58,7 @@ def detect(env: Mapping[str, str], terminal: bool) -> Launch:
         return even("mpirun", tasks, per_node, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK")
     if "SLURM_STEP_NUM_TASKS" in env and not shell:
         tasks = int(env["SLURM_STEP_NUM_TASKS"])
-        return even(
-            "srun", tasks, -(-tasks // int(env["SLURM_STEP_NUM_NODES"])), "SLURM_PROCID", "SLURM_LOCALID"
-        )
+        return even("srun", tasks, -(-tasks // int(env["SLURM_STEP_NUM_NODES"])), "SLURM_PROCID", "SLURM_LOCALID")
     if "SLURM_JOB_ID" in env and not terminal:
         return Launch("sbatch", int(env.get("SLURM_NTASKS", 1)), int(env.get("SLURM_JOB_NUM_NODES", 1)))
     return Launch(node=int(env.get("NODE_RANK", 0)))
@@ -99,9 +89,7 @@ def place(launch: Launch, devices: int, nodes: int, env: Mapping[str, str]) -> P
             f"{flags[launch.name]}, or set trainer.devices={launch.per_node} trainer.num_nodes={launch.nodes}."
         )
     if launch.rank is not None and launch.rank % launch.per_node != launch.local:
-        raise UserError(
-            f"{launch.name} must give each node consecutive ranks; for srun, use --distribution=block"
-        )
+        raise UserError(f"{launch.name} must give each node consecutive ranks; for srun, use --distribution=block")
     address, port = env.get("MASTER_ADDR"), int(env.get("MASTER_PORT", 0)) or None
     if launch.name == "srun" and launch.tasks > 1:
         address = address or (_first_host(env["SLURM_STEP_NODELIST"]) if nodes > 1 else None)

@@ -46,9 +46,7 @@ class Report:
         if step:
             shown = {"loss": "train/loss", "reward": "rollout/reward"}
             postfix = {name: console.cell(metrics[key]) for name, key in shown.items() if key in metrics}
-            self._bar.set_postfix(
-                postfix | {"tokens/s": f"{metrics['train/tokens_per_second']:.0f}"}, refresh=False
-            )
+            self._bar.set_postfix(postfix | {"tokens/s": f"{metrics['train/tokens_per_second']:.0f}"}, refresh=False)
             self._bar.update()
         if evaluated := {name: value for name, value in metrics.items() if name.startswith("eval/")}:
             self._evaluation(step, evaluated, completions[:_TABLE_ROWS])
@@ -60,15 +58,9 @@ class Report:
             for logger in self._trainer.loggers:
                 if isinstance(logger, WandbLogger):
                     logger.log_text("samples", columns=list(rows[0]), data=cells, step=step)
-                elif isinstance(
-                    logger, TensorBoardLogger
-                ):  # indented, so that Markdown leaves the text alone
-                    logger.experiment.add_text(
-                        "samples", "\n".join("    " + " | ".join(row) for row in cells), step
-                    )
-        console.say(
-            f"step {step}: " + "  ".join(f"{name}={console.cell(value)}" for name, value in metrics.items())
-        )
+                elif isinstance(logger, TensorBoardLogger):  # indented, so that Markdown leaves the text alone
+                    logger.experiment.add_text("samples", "\n".join("    " + " | ".join(row) for row in cells), step)
+        console.say(f"step {step}: " + "  ".join(f"{name}={console.cell(value)}" for name, value in metrics.items()))
 
     def close(self) -> None:
         self._bar.close()

@@ -20,9 +20,7 @@ _PR_SET_PDEATHSIG = 1
 def spawn(placement: Placement) -> tuple[Placement, list[subprocess.Popen[bytes]]]:
     script = getattr(sys.modules["__main__"], "__file__", None)
     if not (script and os.path.exists(script)) and "-c" not in sys.orig_argv:
-        raise UserError(
-            "several devices need a script, which each rank runs; a notebook or shell can use one"
-        )
+        raise UserError("several devices need a script, which each rank runs; a notebook or shell can use one")
     placement = replace(placement, port=placement.port or find_free_network_port())
     prctl = ctypes.CDLL(None).prctl
 
@@ -43,8 +41,7 @@ def spawn(placement: Placement) -> tuple[Placement, list[subprocess.Popen[bytes]
         }
         env = os.environ | {name: str(value) for name, value in variables.items()}
         command = [sys.executable, *sys.orig_argv[1:]]
-        children.append(
-            subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, preexec_fn=tie_to_parent)
-        )  # noqa: PLW1509
-        atexit.register(children[-1].wait)
+        child = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, preexec_fn=tie_to_parent)  # noqa: PLW1509
+        children.append(child)
+        atexit.register(child.wait)
     return placement, children

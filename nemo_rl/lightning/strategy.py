@@ -40,9 +40,7 @@ class MegatronStrategy(DDPStrategy):
     topology: "Topology"
     folder: RunFolder
 
-    def __init__(
-        self, *, max_tokens: int | None = None, run: Mapping[str, Any] | None = None, **parallel: Any
-    ) -> None:
+    def __init__(self, *, max_tokens: int | None = None, run: Mapping[str, Any] | None = None, **parallel: Any) -> None:
         super().__init__(cluster_environment=_Environment())
         self.parallel = ParallelSettings.parse(parallel, "parallel")
         self.run = RunSettings.parse(run, "run")
@@ -64,20 +62,22 @@ class MegatronStrategy(DDPStrategy):
         self._precision_plugin = Precision()
         self._precision_plugin.precision = plugin.precision if plugin else "32-true"
         if self._precision_plugin.precision not in _DTYPES:
-            raise UserError(
-                f"trainer.precision={self._precision_plugin.precision}: use {' or '.join(_DTYPES)}"
-            )
+            raise UserError(f"trainer.precision={self._precision_plugin.precision}: use {' or '.join(_DTYPES)}")
 
     @property
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.precision_plugin.precision]
 
+    @property
+    def backend(self) -> str:
+        if self.root_device.type not in _BACKENDS:
+            raise UserError(f"trainer.accelerator={self.root_device.type}: use cpu, gpu or hpu")
+        return _BACKENDS[self.root_device.type]
+
     def set_world_ranks(self) -> None:
         """Lightning calls this while it builds the trainer, so a wrong launch fails at once."""
         self.parallel.check(self.num_processes, self.num_nodes)
-        self.placement = place(
-            detect(os.environ, os.isatty(0)), self.num_processes, self.num_nodes, os.environ
-        )
+        self.placement = place(detect(os.environ, os.isatty(0)), self.num_processes, self.num_nodes, os.environ)
         assert isinstance(self.cluster_environment, _Environment)
         self.cluster_environment.placement = self.placement
         os.environ["RANK"] = str(self.placement.rank)  # the first thing that NeMo's rank utilities read
@@ -89,15 +89,11 @@ class MegatronStrategy(DDPStrategy):
 
     @contextmanager
     def running(self, name: str) -> Iterator[None]:
-        """While this is open, all ranks are up and the run folder is ours. On several ranks, an error ends the process."""
+        """All ranks are up and the run folder is ours. On several ranks, an error ends the process."""
         if self._running:
             yield
             return
-        with (
-            signals.listening(),
-            self._ranks(),
-            RunFolder.open(self.run.dir, name, self.topology) as self.folder,
-        ):
+        with signals.listening(), self._ranks(), RunFolder.open(self.run.dir, name, self.topology) as self.folder:
             self._running, self.exit_code = True, 0
             try:
                 yield
@@ -130,21 +126,15 @@ class MegatronStrategy(DDPStrategy):
     def _join(self, placement: Placement) -> None:
         from nemo.utils import AppState
 
-        from nemo_rl.mcore.topology import Topology
+        from nemo_rl.mcore.topology import start
 
-        device = self.root_device
-        if device.type not in _BACKENDS:
-            raise UserError(f"trainer.accelerator={device.type}: use cpu, gpu or hpu")
+        device, backend = self.root_device, self.backend
         if "OMP_NUM_THREADS" not in os.environ and placement.devices > 1:
             cores = len(os.sched_getaffinity(0))
             torch.set_num_threads(max(1, min(cores, (os.cpu_count() or 1) // placement.devices)))
         assert self.accelerator
         self.accelerator.setup_device(device)
-        backend = _BACKENDS[device.type]
-        if dist.is_initialized() and (dist.get_backend(), dist.get_world_size()) != (
-            backend,
-            placement.world,
-        ):
+        if dist.is_initialized() and (dist.get_backend(), dist.get_world_size()) != (backend, placement.world):
             dist.destroy_process_group()
         if not dist.is_initialized():
             host = f"[{placement.address}]" if ":" in placement.address else placement.address
@@ -154,14 +144,10 @@ class MegatronStrategy(DDPStrategy):
                 else {"store": dist.HashStore()}
             )
             dist.init_process_group(backend, rank=placement.rank, world_size=placement.world, **meeting)
-        self.topology = topology = Topology(**self.parallel.model_dump(), device=device)
+        self.topology = topology = start(**self.parallel.model_dump(), device=device)
         self.stopwatch = Stopwatch(device)
         state = AppState()
-        state.global_rank, state.local_rank, state.world_size = (
-            placement.rank,
-            placement.local,
-            placement.world,
-        )
+        state.global_rank, state.local_rank, state.world_size = (placement.rank, placement.local, placement.world)
         for name, axis in (
             ("tensor_model", topology.tensor),
             ("pipeline_model", topology.pipeline),
@@ -173,9 +159,7 @@ class MegatronStrategy(DDPStrategy):
     def build_policy(self, blueprint: Blueprint) -> Policy:
         from nemo_rl.mcore.policy import MegatronPolicy
 
-        return MegatronPolicy(
-            blueprint, self.topology, self.dtype, self.max_tokens, self.seed, self.stopwatch
-        )
+        return MegatronPolicy(blueprint, self.topology, self.dtype, self.max_tokens, self.seed, self.stopwatch)
 
     def setup_environment(self) -> None:
         """`running` has done it."""
@@ -197,9 +181,7 @@ class MegatronStrategy(DDPStrategy):
         return batch
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        raise UserError(
-            "Lightning's checkpoints cannot hold a sharded model. Ours are in run.dir; see run.save_every."
-        )
+        raise UserError("Lightning's checkpoints cannot hold a sharded model. Ours are in run.dir; see run.save_every.")
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         raise UserError("ckpt_path is not used. To resume, give MegatronStrategy the same run={'dir': ...}.")
@@ -228,9 +210,7 @@ class _Launch(_Launcher):
     def is_interactive_compatible(self) -> bool:
         return self._strategy.world_size == 1
 
-    def launch(
-        self, function: Callable[..., Any], *args: Any, trainer: Trainer | None = None, **kwargs: Any
-    ) -> Any:
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer | None = None, **kwargs: Any) -> Any:
         assert trainer
         module: LightningModule = args[0]
         Supervisor.attach(trainer, module)

@@ -39,9 +39,7 @@ class Supervisor(Callback):
         if trainer.limit_train_batches != 1.0 or isinstance(trainer.limit_train_batches, int):
             raise UserError("limit_train_batches and fast_dev_run are not supported: use max_steps")
         if any(saver.monitor or saver.dirpath or saver.filename for saver in trainer.checkpoint_callbacks):
-            raise UserError(
-                "ModelCheckpoint cannot save a sharded model: use run.dir, run.save_every and run.best"
-            )
+            raise UserError("ModelCheckpoint cannot save a sharded model: use run.dir, run.save_every and run.best")
         limits = [timer.time_remaining() for timer in trainer.callbacks if isinstance(timer, Timer)]
         replaced = (ModelCheckpoint, ModelSummary, ProgressBar, Timer, cls)
         others = [callback for callback in trainer.callbacks if not isinstance(callback, replaced)]
@@ -61,9 +59,7 @@ class Supervisor(Callback):
         """Check that the folder is new or this run's own. Returns the run's record, and the step to go on from."""
         folder, steps = self._host.folder, self._host.steps
         if not steps and (folder.metrics.exists() or folder.steps()):
-            raise UserError(
-                f"run.dir={folder.path} already holds results. Choose another for this evaluation."
-            )
+            raise UserError(f"run.dir={folder.path} already holds results. Choose another for this evaluation.")
         step = max(folder.steps(), default=0)
         stored = Checkpoint(folder.checkpoint(step)).state["run"] if step else folder.recorded()
         current = identity(self._algorithm, self._data)
@@ -71,20 +67,14 @@ class Supervisor(Callback):
             check_same(stored["identity"], current, folder.path)
         run = {"id": secrets.token_hex(8), "best": None} | (stored or {}) | {"identity": current}
         if step and step >= steps:
-            console.say(
-                f"{folder.path} is finished, at step {step}. A larger trainer.max_steps continues it."
-            )
+            console.say(f"{folder.path} is finished, at step {step}. A larger trainer.max_steps continues it.")
             return run, step
         folder.rewind(step or -1)
         folder.record(run | {"best": None})
         settings = OmegaConf.to_yaml(resolved_settings(self._algorithm, self._data))
         storage.write_text(folder.path / "config.yaml", settings)
         start = (
-            f"resuming from step {step}"
-            if step
-            else "no checkpoint yet, so starting again"
-            if stored
-            else "new run"
+            f"resuming from step {step}" if step else "no checkpoint yet, so starting again" if stored else "new run"
         )
         layout = self._host.topology
         console.say(
@@ -100,10 +90,8 @@ class Supervisor(Callback):
             checkpoints.restore(self._algorithm, Checkpoint(self._host.folder.checkpoint(step)))
         loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
         loop.epoch_loop._batches_that_stepped = step
-        epochs = loop.epoch_progress.current
-        epochs.ready = epochs.started = epochs.processed = epochs.completed = step // max(
-            1, self._data.steps_per_epoch
-        )
+        epochs: Any = loop.epoch_progress.current
+        epochs.ready = epochs.started = epochs.processed = epochs.completed = step // max(1, self._data.steps_per_epoch)
         loop.epoch_loop.max_steps = self._host.steps
         self._report = Report(trainer, self._host.folder, step, self._host.steps)
         if not step:
@@ -113,9 +101,7 @@ class Supervisor(Callback):
 
     def _seed_globals(self, step: int) -> None:
         """So that a reward function which uses a global generator draws the same after a resume."""
-        seed = int(
-            np.random.SeedSequence([self._host.seed, step, self._host.global_rank]).generate_state(1)[0]
-        )
+        seed = int(np.random.SeedSequence([self._host.seed, step, self._host.global_rank]).generate_state(1)[0])
         random.seed(seed)
         np.random.seed(seed)
         torch.manual_seed(seed)
@@ -129,9 +115,7 @@ class Supervisor(Callback):
         metrics = {**outputs, **self._host.stopwatch.read(), "time/step": time.perf_counter() - self._began}
         metrics["train/tokens_per_second"] = metrics["train/tokens"] / metrics["time/step"]
         last = step == self._host.steps
-        improved = self._conclude(
-            step, metrics, evaluate=last or bool(run.eval_every and step % run.eval_every == 0)
-        )
+        improved = self._conclude(step, metrics, evaluate=last or bool(run.eval_every and step % run.eval_every == 0))
         # Asked for after the evaluation, so that a signal which comes during it is not left for another step.
         requests = self._requests()
         stops = requests & signals.EXIT_CODES.keys()
@@ -153,15 +137,10 @@ class Supervisor(Callback):
             began = time.perf_counter()
             evaluated, completions = self._algorithm.evaluate(self._data.eval_rows)
             generation = self._host.stopwatch.read().get("time/generation", 0.0)
-            metrics |= evaluated | {
-                "time/eval": time.perf_counter() - began,
-                "time/eval_generation": generation,
-            }
+            metrics |= evaluated | {"time/eval": time.perf_counter() - began, "time/eval_generation": generation}
         if metrics:
             self._report.step(step, metrics, completions)
-        self._trainer.callback_metrics.update(
-            {name: torch.tensor(x, device="cpu") for name, x in metrics.items()}
-        )
+        self._trainer.callback_metrics.update({name: torch.tensor(x, device="cpu") for name, x in metrics.items()})
         return bool(step) and self._improves(step, metrics)
 
     def _improves(self, step: int, metrics: dict[str, float]) -> bool:
@@ -174,9 +153,7 @@ class Supervisor(Callback):
             return False
         value = self._host.topology.from_first(lambda: metrics[name])  # timings differ between ranks
         sign = 1 if self._host.run.best_mode == "max" else -1
-        if not math.isfinite(value) or (
-            best and best["metric"] == name and sign * value <= sign * best["value"]
-        ):
+        if not math.isfinite(value) or (best and best["metric"] == name and sign * value <= sign * best["value"]):
             return False
         self._run["best"] = {"metric": name, "value": value, "step": step}
         return True

@@ -82,9 +82,7 @@ class _Bucketed:
             scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
             .transpose(1, 2)
             .flatten(0, 1)
-            for q, k, v, mask in zip(
-                self._queries(query), self._keys(key), self._keys(value), self._masks, strict=True
-            )
+            for q, k, v, mask in zip(self._queries(query), self._keys(key), self._keys(value), self._masks, strict=True)
         ]
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._origin)
 
@@ -98,9 +96,7 @@ class _Gather:
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         parts = x.index_select(0, self._index).split([rows * length for rows, length in self._shapes])
-        return [
-            part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self._shapes, strict=True)
-        ]
+        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self._shapes, strict=True)]
 
 
 def _padded(rows: list[np.ndarray]) -> np.ndarray:

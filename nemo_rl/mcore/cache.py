@@ -27,14 +27,9 @@ class Cache:
         self._flash, self.length = stage.flash, length
         shape = (len(stage.span), 2, slots, length, a.kv_heads // stage.topology.tensor.size, a.head_size)
         self._data = torch.zeros(shape, dtype=stage.dtype, device=self._device)
-        self._layers = [
-            tuple(layer.flatten(1, 2)) for layer in self._data
-        ]  # keys, values: [slots * length, ...]
+        self._layers = [tuple(layer.flatten(1, 2)) for layer in self._data]  # keys, values: [slots * length, ...]
         self._starts = torch.arange(slots + 1, device=self._device) * length
-        self._flash_starts = (
-            torch.arange(slots + 1, dtype=torch.int32, device=self._device),
-            self._starts.int(),
-        )
+        self._flash_starts = (torch.arange(slots + 1, dtype=torch.int32, device=self._device), self._starts.int())
 
     def move(self, source: int, target: int, length: int) -> None:
         self._data[:, :, target, :length] = self._data[:, :, source, :length]
@@ -67,12 +62,11 @@ class Cache:
         def store_and_attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             self._store(layer, targets, key, value)
             if self._flash:
-                return attention.flash_attention(query, *self._layers[layer], starts, (1, longest), used)
+                keys, values = self._layers[layer]
+                return attention.flash_attention(query, keys, values, starts, (1, longest), used)
             # The query heads that share a key head stand in as positions of one head.
             grouped = query.unflatten(1, (key.shape[1], -1))
-            return scaled_dot_product_attention(grouped, live[2 * layer], live[2 * layer + 1], mask).flatten(
-                1, 2
-            )
+            return scaled_dot_product_attention(grouped, live[2 * layer], live[2 * layer + 1], mask).flatten(1, 2)
 
         return store_and_attend
 

@@ -61,12 +61,7 @@ class _Network(nn.Module):
 
 class Heads(nn.ModuleDict):
     def __init__(
-        self,
-        heads: Sequence[Head],
-        hidden: int,
-        vocabulary: Vocabulary,
-        dtype: torch.dtype,
-        device: torch.device,
+        self, heads: Sequence[Head], hidden: int, vocabulary: Vocabulary, dtype: torch.dtype, device: torch.device
     ) -> None:
         super().__init__()
         self._vocabulary, ranks = vocabulary, vocabulary.ranks.size
@@ -79,9 +74,7 @@ class Heads(nn.ModuleDict):
         for name, weight in head_weights(heads, hidden, vocabulary.size).items():
             _, owner, attribute = name.split(".")
             target = owner.endswith(_TARGET)
-            data = torch.empty(
-                weight.local_shape(ranks), dtype=torch.float32 if target else dtype, device=device
-            )
+            data = torch.empty(weight.local_shape(ranks), dtype=torch.float32 if target else dtype, device=device)
             self[owner].register_parameter(attribute, nn.Parameter(data, requires_grad=not target))
 
     def _networks(self) -> list[tuple[str, _Network]]:

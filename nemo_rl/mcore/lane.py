@@ -58,13 +58,7 @@ class Lane:
     """Row i is in slot i. Every stage keeps the same rows; the last draws tokens and tells the others."""
 
     def __init__(
-        self,
-        stage: Stage,
-        slots: int,
-        length: int,
-        sampling: Sampling,
-        steer: Steer | None,
-        recorder: Recorder | None,
+        self, stage: Stage, slots: int, length: int, sampling: Sampling, steer: Steer | None, recorder: Recorder | None
     ) -> None:
         self.slots = slots
         self.rows: list[Row] = []
@@ -108,9 +102,7 @@ class Lane:
             elif size in self._replays:
                 self._replays[size]()
             else:
-                self._replays[size] = self._recorder.run_and_record(
-                    lambda: self._step(size, self._cache.length)
-                )
+                self._replays[size] = self._recorder.run_and_record(lambda: self._step(size, self._cache.length))
             drawn.append(self._drawn[:, :count].clone())
         self._announce(rows, torch.stack(drawn))
 

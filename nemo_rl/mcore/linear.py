@@ -15,6 +15,9 @@ class _Adapted(nn.Module):
     """LoRA on a linear that stacks several of Hugging Face's: `lora_A` and `lora_B` stack their pairs."""
 
     weight: Tensor
+    bias: Tensor | None
+    lora_A: Tensor
+    lora_B: Tensor
     tp_group: Any
     sequence_parallel: bool
     scale: float | None = None
@@ -30,9 +33,9 @@ class _Adapted(nn.Module):
             self.register_parameter(name, matrix)
 
     def _add_adapter(self, output: Tensor, low: Tensor) -> Tensor:
-        up = self.get_parameter("lora_B")
+        up = self.lora_B
         if len(self._blocks) > 1:
-            up = torch.block_diag(*up.split(self._blocks))  # type: ignore[assignment]
+            up = torch.block_diag(*up.split(self._blocks))
         return torch.addmm(output, low, up.T, alpha=self.scale or 0)
 
 

@@ -69,9 +69,7 @@ def _config(a: Architecture, topology: Topology, dtype: torch.dtype) -> Transfor
         bf16=dtype == torch.bfloat16,
         perform_initialization=False,
         use_cpu_initialization=topology.device.type == "cpu",
-        gradient_accumulation_fusion=kernels.compiled_extension(
-            "fused_weight_gradient_mlp_cuda", topology.device
-        ),
+        gradient_accumulation_fusion=kernels.compiled_extension("fused_weight_gradient_mlp_cuda", topology.device),
         calculate_per_token_loss=True,  # so that Megatron scales nothing: a loss is already a share
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # unused, but the default refuses variable lengths
@@ -143,9 +141,7 @@ class Stage(GPTModel):
 
     @property
     def output_weight(self) -> Tensor:
-        return (
-            self.shared_embedding_or_output_weight() if self.architecture.tied else self.output_layer.weight
-        )
+        return self.shared_embedding_or_output_weight() if self.architecture.tied else self.output_layer.weight
 
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         x = self.embedding.word_embeddings(tokens)

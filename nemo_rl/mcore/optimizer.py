@@ -8,11 +8,7 @@ from typing import Any
 
 import torch
 from megatron.core import optimizer as megatron_optimizer
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from torch import Tensor
 
 from nemo_rl.mcore.kernels import compiled_extension
@@ -124,9 +120,7 @@ class Optimizer:
     @contextmanager
     def swapped(self, values: list[Tensor]) -> Iterator[None]:
         """Run the model on other values for each shard, in the memory that it already has."""
-        ours = [
-            None if shard.values.dtype != torch.float32 else shard.values.clone() for shard in self.shards
-        ]
+        ours = [None if shard.values.dtype != torch.float32 else shard.values.clone() for shard in self.shards]
         for shard, other in zip(self.shards, values, strict=True):
             shard.values.copy_(other, non_blocking=True)
         self.model.start_param_sync()

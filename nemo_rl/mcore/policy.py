@@ -68,9 +68,7 @@ class MegatronPolicy:
                 for shard in self.optimizer.shards
             ]
 
-    def generate(
-        self, prompts: Sequence[np.ndarray], sampling: Sampling, steer: Steer | None = None
-    ) -> list[Reply]:
+    def generate(self, prompts: Sequence[np.ndarray], sampling: Sampling, steer: Steer | None = None) -> list[Reply]:
         with self._stopwatch("generation"):
             return self._sampler.generate(prompts, sampling, steer)
 
@@ -80,10 +78,7 @@ class MegatronPolicy:
             raise ValueError("this policy was built with no reference")
         whole = Batch.of([episode for part in parts for episode in part.episodes])
         mine, first = [], 0
-        with (
-            self._stopwatch("scoring"),
-            self.optimizer.swapped(self._reference or []) if reference else nullcontext(),
-        ):
+        with self._stopwatch("scoring"), self.optimizer.swapped(self._reference or []) if reference else nullcontext():
             for part in parts:
                 for rows, values in self._schedule(part, lambda rows, values: (self._zero(), (rows, values))):
                     mine.append((np.add(rows, first), values))

@@ -65,9 +65,7 @@ class Sampler:
             room = (torch.cuda.mem_get_info(device)[0] + idle) // 2
         return max(length, min(self._topology.gather(room // token_bytes(self._stage))))
 
-    def _decode(
-        self, groups: list[list[Row]], capacity: int, sampling: Sampling, steer: Steer | None
-    ) -> None:
+    def _decode(self, groups: list[list[Row]], capacity: int, sampling: Sampling, steer: Steer | None) -> None:
         length = len(groups[0][0].prompt) + sampling.max_new_tokens
         count = min(self._topology.pipeline.size, len(groups), capacity // length)
         wanted = min(sum(map(len, groups)), sum(map(len, groups)) // count + max(map(len, groups)) - 1)

@@ -46,11 +46,7 @@ def draw(logits: Tensor, streams: Tensor, positions: Tensor, sampling: Sampling)
         mass.masked_fill_(mass < _threshold(mass, sampling), 0)
     whole = size // _BLOCK * _BLOCK
     blocks = torch.cat(
-        [
-            mass[:, :whole].unflatten(1, (whole // _BLOCK, _BLOCK)).sum(2),
-            mass[:, whole:].sum(1, keepdim=True),
-        ],
-        1,
+        [mass[:, :whole].unflatten(1, (whole // _BLOCK, _BLOCK)).sum(2), mass[:, whole:].sum(1, keepdim=True)], 1
     )
     width = min(size, _BLOCK)
     within, between = _noise(streams, positions, width + blocks.shape[1]).tensor_split([width], 1)

@@ -42,5 +42,5 @@ class Start:
         shape = self._shapes[box.name]
         random = np.random.default_rng([self._seed, zlib.crc32(followed(box.name).encode())])
         whole = (2 * random.random(shape, np.float32) - 1) / shape[1] ** 0.5
-        box.view.copy_(torch.from_numpy(whole)[box.index])
+        box.view.copy_(torch.from_numpy(whole)[box.region])
         return None

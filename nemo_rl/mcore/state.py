@@ -57,7 +57,5 @@ class State:
             if not writing:
                 yield from self.boxes(weight, parameter, 0, "weight/")
             elif weight.split is not None or self._topology.tensor.first:
-                first, end = (
-                    parameter.numel() * rank // replicas.size for rank in (replicas.rank, replicas.rank + 1)
-                )
+                first, end = (parameter.numel() * rank // replicas.size for rank in (replicas.rank, replicas.rank + 1))
                 yield from self.boxes(weight, parameter.detach().view(-1)[first:end], first, "weight/")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -75,8 +76,16 @@ class Topology:
         return outcome[0]  # type: ignore[return-value]
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        mine = {
-            index: function(items[index]) for index in range(self.world.rank, len(items), self.world.size)
-        }
+        mine = {index: function(items[index]) for index in range(self.world.rank, len(items), self.world.size)}
         results = {index: result for share in self.gather(mine) for index, result in share.items()}
         return [results[index] for index in range(len(items))]
+
+
+def start(tensor: int, pipeline: int, sequence: bool, device: torch.device) -> Topology:
+    """The topology of a layout. Process groups are never freed, so a second run in a process reuses them."""
+    return _started(tensor, pipeline, sequence, device, dist.group.WORLD)
+
+
+@lru_cache(1)
+def _started(tensor: int, pipeline: int, sequence: bool, device: torch.device, world: Any) -> Topology:
+    return Topology(tensor, pipeline, sequence, device)

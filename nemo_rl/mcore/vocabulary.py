@@ -15,11 +15,7 @@ from nemo_rl.mcore.topology import Axis
 from nemo_rl.models.weight import vocabulary_share
 
 CHUNK_BYTES = 1 << 30  # of logits made at once
-KEPT_BYTES = {
-    "cpu": 1 << 30,
-    "cuda": 4 << 30,
-    "hpu": 4 << 30,
-}  # of one product's logits, for the backward pass
+KEPT_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30, "hpu": 4 << 30}  # of one product's logits, for the backward pass
 _CPU_BLOCK_BYTES = 1 << 20  # a CPU goes over the logits in blocks that stay in its cache
 _NEVER = -1e30  # the logit of padding; finite, so that its product with a probability of 0 is 0
 
@@ -169,22 +165,14 @@ def _statistics(logits: Tensor, bias: Tensor | None, scale: Tensor, tokens: Tens
 
 @fused
 def _gradient(
-    logits: Tensor,
-    bias: Tensor | None,
-    scale: Tensor,
-    tokens: Tensor,
-    rows: Tensor,
-    entropy: bool,
-    out: Tensor,
+    logits: Tensor, bias: Tensor | None, scale: Tensor, tokens: Tensor, rows: Tensor, entropy: bool, out: Tensor
 ) -> None:
     normalizer, mean, picked, normal, spread = rows.split(1, 1)
     z = _scaled(logits, bias, scale)
     factor = normal - spread * (z - mean) if entropy else normal
     grad = z.sub_(normalizer).exp_().mul_(factor * scale)
     if torch.compiler.is_compiling():  # a comparison fuses into the one pass, where a scatter would add two
-        grad = grad + torch.where(
-            torch.arange(z.shape[1], device=z.device) == tokens[:, None], picked * scale, 0
-        )
+        grad = grad + torch.where(torch.arange(z.shape[1], device=z.device) == tokens[:, None], picked * scale, 0)
     else:
         columns, owned = _owned(tokens, z.shape[1])
         grad.scatter_add_(1, columns, torch.where(owned, picked * scale, 0))

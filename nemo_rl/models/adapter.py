@@ -16,14 +16,7 @@ from nemo_rl.models.tensors import TensorFiles
 WEIGHTS_FILE = "adapter_model.safetensors"
 _CONFIG_FILE = "adapter_config.json"
 _PREFIX = "base_model.model."
-_VARIANTS = (
-    "use_rslora",
-    "use_dora",
-    "rank_pattern",
-    "alpha_pattern",
-    "layer_replication",
-    "alora_invocation_tokens",
-)
+_VARIANTS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
 
 
 def read_adapter(model: ModelSettings, architecture: Architecture) -> TensorFiles:
@@ -47,9 +40,7 @@ def read_adapter(model: ModelSettings, architecture: Architecture) -> TensorFile
     return files
 
 
-def write_adapter(
-    folder: Path, tensors: Mapping[str, Tensor], lora: LoraSettings, base: str, transposed: bool
-) -> None:
+def write_adapter(folder: Path, tensors: Mapping[str, Tensor], lora: LoraSettings, base: str, transposed: bool) -> None:
     assert lora.rank
     folder.mkdir()
     config = {

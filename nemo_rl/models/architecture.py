@@ -54,9 +54,7 @@ class Architecture:
                     f"Use one of {', '.join(map(str, fits))}."
                 )
         if pipeline > self.layers:
-            raise UserError(
-                f"parallel.pipeline={pipeline} is more than the model's {self.layers} layers. Lower it."
-            )
+            raise UserError(f"parallel.pipeline={pipeline} is more than the model's {self.layers} layers. Lower it.")
 
     def weights(self) -> dict[str, Weight]:
         """Every parameter of the model, by its name in the engine."""
@@ -77,9 +75,7 @@ class Architecture:
             for role, module in self.family.norms.items():
                 table |= self._norm(f"decoder.layers.{layer}.{role}", self._in_layer(layer, module))
             for ours, (parts, columns, split, bias) in self._linears(layer).items():
-                table[f"{ours}.weight"] = Weight(
-                    _named(parts, "weight"), columns, split, self.family.transposed
-                )
+                table[f"{ours}.weight"] = Weight(_named(parts, "weight"), columns, split, self.family.transposed)
                 if bias:
                     table[f"{ours}.bias"] = Weight(_named(parts, "bias"), split=0 if split == 0 else None)
         return table

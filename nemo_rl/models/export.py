@@ -75,9 +75,7 @@ def _write(checkpoint: Checkpoint, source: Source, folder: Path) -> None:
             yield name, tensor.to(getattr(torch, dtype))
 
     _name_files(write_tensors(weights(), (folder / f"{number}.safetensors" for number in count())))
-    config = {name: value for name, value in source.config.items() if name != "torch_dtype"} | {
-        "dtype": dtype
-    }
+    config = {name: value for name, value in source.config.items() if name != "torch_dtype"} | {"dtype": dtype}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     for path in source.folder.glob("generation_config.json"):
         shutil.copyfile(path, folder / path.name)
@@ -96,9 +94,7 @@ def _name_files(homes: dict[str, Path]) -> None:
     if len(files) == 1:
         files[0].rename(files[0].with_name("model.safetensors"))
         return
-    names = {
-        path: f"model-{number:05}-of-{len(files):05}.safetensors" for number, path in enumerate(files, 1)
-    }
+    names = {path: f"model-{number:05}-of-{len(files):05}.safetensors" for number, path in enumerate(files, 1)}
     index = {
         "metadata": {"total_size": sum(path.stat().st_size for path in files)},
         "weight_map": {key: names[path] for key, path in homes.items()},

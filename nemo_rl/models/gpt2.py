@@ -40,12 +40,7 @@ GPT2 = Family(
     modules={"tokens": "wte", "positions": "wpe", "norm": "ln_f"},
     layer="h",
     norms={"attention_norm": "ln_1", "mlp_norm": "ln_2"},
-    linears={
-        "qkv": ("attn.c_attn",) * 3,
-        "projection": ("attn.c_proj",),
-        "up": ("mlp.c_fc",),
-        "down": ("mlp.c_proj",),
-    },
+    linears={"qkv": ("attn.c_attn",) * 3, "projection": ("attn.c_proj",), "up": ("mlp.c_fc",), "down": ("mlp.c_proj",)},
     buffers=(".attn.bias", ".attn.masked_bias"),
     transposed=True,
 )

@@ -42,11 +42,7 @@ class Source:
         if self.path.startswith(("/", ".", "~")) or self.path.count("/") > 1:
             raise UserError(f"model.path={self.path}: no such folder")
         try:
-            return Path(
-                snapshot_download(
-                    self.path, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
-                )
-            )
+            return Path(snapshot_download(self.path, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
         except Exception as error:
             raise UserError(
                 f"model.path={self.path} is not a folder, and the Hub did not give it: "
@@ -64,9 +60,7 @@ class Source:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        if not any(
-            (self.folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")
-        ):
+        if not any((self.folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
             raise UserError(f"model.path={self.path} has no tokenizer: save one in that folder")
         return AutoTokenizer.from_pretrained(self.folder)
 
@@ -95,8 +89,7 @@ class Source:
     def tensors(self) -> TensorFiles:
         family, table = self.architecture.family, self.architecture.weights()
         files = TensorFiles(
-            self.files,
-            lambda name: name if name.startswith((family.trunk, "lm_head.")) else family.trunk + name,
+            self.files, lambda name: name if name.startswith((family.trunk, "lm_head.")) else family.trunk + name
         )
         derived = [name for name in files.shapes if name.endswith(family.buffers)]
         files.expect(stored_shapes(table), f"model.path={self.path}", allowed=[*derived, "lm_head.weight"])

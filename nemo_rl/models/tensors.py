@@ -42,9 +42,7 @@ class TensorFiles:
         filled = 0
         for path, key, offset, size in self._boxes[box.name]:
             low = list(map(max, offset, box.offset))
-            high = [
-                min(at + extent, want.stop) for at, extent, want in zip(offset, size, box.index, strict=True)
-            ]
+            high = [min(at + extent, want.stop) for at, extent, want in zip(offset, size, box.region, strict=True)]
             if all(a < b for a, b in zip(low, high, strict=True)):
                 theirs, ours = (
                     tuple(slice(a - at, b - at) for a, b, at in zip(low, high, corner, strict=True))

@@ -18,7 +18,7 @@ class Box(NamedTuple):
     view: Tensor
 
     @property
-    def index(self) -> tuple[slice, ...]:
+    def region(self) -> tuple[slice, ...]:
         return tuple(slice(at, at + size) for at, size in zip(self.offset, self.view.shape, strict=True))
 
 
@@ -75,11 +75,7 @@ class Weight:
                     if self.columns is None:
                         yield Box(name, (top,), view[:, 0])
                     else:
-                        yield (
-                            Box(name, (left, top), view.T)
-                            if self.transposed
-                            else Box(name, (top, left), view)
-                        )
+                        yield (Box(name, (left, top), view.T) if self.transposed else Box(name, (top, left), view))
                 local += share
                 before[name] += count
 

@@ -68,9 +68,7 @@ class Classifier:
     def _run(self, rows: list[list[int]]) -> list[float]:
         # A decoder reads its score at the last id that is not padding, so pad with one that ends no row.
         ends = {ids[-1] for ids in rows}
-        pad = next(
-            id for id in (self._tokenizer.pad_token_id, *range(len(rows) + 1)) if id not in {None, *ends}
-        )
+        pad = next(id for id in (self._tokenizer.pad_token_id, *range(len(rows) + 1)) if id not in {None, *ends})
         self._model.config.pad_token_id = pad
         width = len(rows[0])
         tokens = torch.tensor([ids + [pad] * (width - len(ids)) for ids in rows], device=self._device)

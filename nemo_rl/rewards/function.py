@@ -67,9 +67,7 @@ class Function:
         for wanted in self._parameters:
             named = wanted.kind not in (wanted.VAR_POSITIONAL, wanted.VAR_KEYWORD)
             if named and wanted.default is wanted.empty and wanted.name not in offered:
-                raise UserError(
-                    f"{self._label} takes {wanted.name!r}, but there are only: {', '.join(offered)}"
-                )
+                raise UserError(f"{self._label} takes {wanted.name!r}, but there are only: {', '.join(offered)}")
         if any(wanted.kind == wanted.VAR_KEYWORD for wanted in self._parameters):
             return offered
         return {wanted.name: offered[wanted.name] for wanted in self._parameters if wanted.name in offered}
@@ -83,9 +81,7 @@ class Function:
         except _Late as error:
             raise UserError(f"{late} {_where(error, samples)}") from None
         except (Exception, SystemExit) as error:
-            raise UserError(
-                f"{self._label} raised {type(error).__name__}: {error} {_where(error, samples)}"
-            ) from error
+            raise UserError(f"{self._label} raised {type(error).__name__}: {error} {_where(error, samples)}") from error
 
     def _numbers(self, values: Any, samples: Sequence[Sample]) -> Scores:
         values = values.tolist() if hasattr(values, "tolist") else values
@@ -97,9 +93,7 @@ class Function:
             )
         for value, sample in zip(values, samples, strict=True):
             if value is not None and not _finite(value):
-                raise UserError(
-                    f"{self._label} returned {value!r:.60} for {sample}. Return None for no score."
-                )
+                raise UserError(f"{self._label} returned {value!r:.60} for {sample}. Return None for no score.")
         return [None if value is None else float(value) for value in values]
 
 
@@ -113,13 +107,9 @@ def _finite(value: Any) -> bool:
 def _where(error: BaseException, samples: Sequence[Sample]) -> str:
     """The function's line that failed, and the sample whose text it held then. Nothing is run again."""
     frames = [
-        (frame, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals is not globals()
+        (frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_globals is not globals()
     ]
-    ours = [
-        (frame, line) for frame, line in frames if frame.f_code.co_filename == frames[0][0].f_code.co_filename
-    ]
+    ours = [(frame, line) for frame, line in frames if frame.f_code.co_filename == frames[0][0].f_code.co_filename]
     place = f"(at {ours[-1][0].f_code.co_filename}:{ours[-1][1]}) " if ours else ""
     held = {id(value) for frame, _ in frames for value in frame.f_locals.values()}
     for sample in samples:

@@ -40,18 +40,12 @@ class RewardSettings(Settings):
 class Panel:
     def __init__(self, settings: RewardSettings) -> None:
         def function(target: str | Callable[..., Any], key: str, kind: str) -> Function:
-            return Function(
-                locate(target, key) if isinstance(target, str) else target, settings.timeout, kind
-            )
+            return Function(locate(target, key) if isinstance(target, str) else target, settings.timeout, kind)
 
         self._classifiers = [Classifier(path, settings.label) for path in settings.model]
-        self._scorers: list[Function | Classifier] = [
-            function(fn, "reward.fn", "reward") for fn in settings.fn
-        ]
+        self._scorers: list[Function | Classifier] = [function(fn, "reward.fn", "reward") for fn in settings.fn]
         self._scorers += self._classifiers
-        self._metrics = (
-            function(settings.metric_fn, "reward.metric_fn", "metric") if settings.metric_fn else None
-        )
+        self._metrics = function(settings.metric_fn, "reward.metric_fn", "metric") if settings.metric_fn else None
         names = [scorer.name for scorer in self._scorers]
         for number, scorer in enumerate(self._scorers, 1):
             scorer.name += f"_{number}" if names.count(scorer.name) > 1 else ""
@@ -79,9 +73,7 @@ class Panel:
         parts = {name: [score for share in shares for score in share[name]] for name in shares[0]}
         totals: Scores = []
         for number in range(len(samples)):
-            terms = [
-                weight * x for name, weight in self.weights.items() if (x := parts[name][number]) is not None
-            ]
+            terms = [weight * x for name, weight in self.weights.items() if (x := parts[name][number]) is not None]
             totals.append(sum(terms) if terms else None)
         return totals, parts
 

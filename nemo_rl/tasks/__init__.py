@@ -15,9 +15,7 @@ BUILT_IN = "built-in"  # as `model.path`, the task's own model
 class Task:
     """`home` is a folder of the run, for what is costly to make and must be the same on a resume."""
 
-    def train(
-        self, home: Path, model: str, reward: RewardSettings, online: bool, device: torch.device
-    ) -> list[Any]:
+    def train(self, home: Path, model: str, reward: RewardSettings, online: bool, device: torch.device) -> list[Any]:
         """Prompts if the algorithm is online, and otherwise scored samples."""
         raise NotImplementedError
 

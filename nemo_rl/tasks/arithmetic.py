@@ -17,8 +17,7 @@ def accuracy(outputs: list[str], answer: list[Any]) -> list[float]:
     """1 if the last number in the output is the answer."""
     numbers = [re.findall(r"-?\d+(?:\.\d+)?", output.replace(",", "")) for output in outputs]
     return [
-        float(bool(found) and float(found[-1]) == float(right))
-        for found, right in zip(numbers, answer, strict=True)
+        float(bool(found) and float(found[-1]) == float(right)) for found, right in zip(numbers, answer, strict=True)
     ]
 
 
@@ -28,17 +27,14 @@ def _questions() -> list[dict[str, Any]]:
     questions = sums + differences
     random.Random(0).shuffle(questions)
     return [
-        {"prompt": [{"role": "user", "content": f"What is {text}?"}], "answer": answer}
-        for text, answer in questions
+        {"prompt": [{"role": "user", "content": f"What is {text}?"}], "answer": answer} for text, answer in questions
     ]
 
 
 class Arithmetic(Task):
     def train(self, home: Path, model: str, reward: Any, online: bool, device: torch.device) -> list[Any]:
         if not online:
-            raise UserError(
-                "task=arithmetic has no scored samples: use an online algorithm, or set data.train"
-            )
+            raise UserError("task=arithmetic has no scored samples: use an online algorithm, or set data.train")
         return _questions()[_HELD_OUT:]
 
     def eval(self) -> list[Any]:

@@ -12,8 +12,7 @@ from nemo_rl.models.config import describe
 from nemo_rl.tasks import Task
 
 _EDGES = (
-    "a:a b:dju c:ekor d:alt e:bs f:dhim g:cqru h:c i:dh j:n k:bgjn "
-    "l:b m:befghs n:ab o:r p:ju q:fj r:gjo s:du t:k u:bis"
+    "a:a b:dju c:ekor d:alt e:bs f:dhim g:cqru h:c i:dh j:n k:bgjn l:b m:befghs n:ab o:r p:ju q:fj r:gjo s:du t:k u:bis"
 )
 GRAPH = dict(entry.split(":") for entry in _EDGES.split())
 GOAL, LONGEST = "a", 10
@@ -36,9 +35,7 @@ def _shortest() -> dict[str, int]:
     """Nodes on the shortest path from each node, both ends counted."""
     lengths = {GOAL: 1}
     for length in range(2, len(GRAPH)):
-        lengths |= {
-            node: length for node in GRAPH if node not in lengths and lengths.keys() & set(GRAPH[node])
-        }
+        lengths |= {node: length for node in GRAPH if node not in lengths and lengths.keys() & set(GRAPH[node])}
     return lengths
 
 
@@ -89,14 +86,9 @@ class RandomWalks(Task):
             from transformers import AutoConfig, AutoModelForCausalLM
 
             torch.manual_seed(seed)
-            model, tokenizer = (
-                AutoModelForCausalLM.from_config(AutoConfig.for_model(**_CONFIG)).eval(),
-                _tokenizer(),
-            )
+            model, tokenizer = (AutoModelForCausalLM.from_config(AutoConfig.for_model(**_CONFIG)).eval(), _tokenizer())
             if online:
-                _imitate(
-                    model, tokenizer([walk + _END for walk in walks()], padding=True, return_tensors="pt")
-                )
+                _imitate(model, tokenizer([walk + _END for walk in walks()], padding=True, return_tensors="pt"))
             model.save_pretrained(storage.scratch(folder))
             tokenizer.save_pretrained(storage.scratch(folder))
             storage.publish(folder)

@@ -44,20 +44,14 @@ _REPLIES, _REPLY_TOKENS = 16, 24
 
 
 class Sentiment(Task):
-    def train(
-        self, home: Path, model: str, reward: RewardSettings, online: bool, device: torch.device
-    ) -> list[Any]:
+    def train(self, home: Path, model: str, reward: RewardSettings, online: bool, device: torch.device) -> list[Any]:
         if online:
             return list(_PROMPTS)
         path = home / "scored-samples.json"
         if not path.exists():
             if not reward.model:
-                raise UserError(
-                    "task=sentiment needs data.train, or a reward.model to score the model's own samples"
-                )
-            console.say(
-                f"No data.train is given: scoring {_REPLIES * len(_PROMPTS)} of the model's own samples."
-            )
+                raise UserError("task=sentiment needs data.train, or a reward.model to score the model's own samples")
+            console.say(f"No data.train is given: scoring {_REPLIES * len(_PROMPTS)} of the model's own samples.")
             storage.write_text(path, json.dumps(_scored_samples(model, reward, device), indent=0))
         return json.loads(path.read_bytes())
 
@@ -71,12 +65,7 @@ def _scored_samples(path: str, reward: RewardSettings, device: torch.device) -> 
 
     tokenizer = AutoTokenizer.from_pretrained(path)
     model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(device)
-    options = {
-        "do_sample": True,
-        "top_k": 20,
-        "max_new_tokens": _REPLY_TOKENS,
-        "pad_token_id": tokenizer.eos_token_id,
-    }
+    options = {"do_sample": True, "top_k": 20, "max_new_tokens": _REPLY_TOKENS, "pad_token_id": tokenizer.eos_token_id}
     torch.manual_seed(0)
     by_length: dict[int, list[str]] = {}
     for prompt in _PROMPTS:
@@ -84,20 +73,13 @@ def _scored_samples(path: str, reward: RewardSettings, device: torch.device) -> 
     samples = []
     for length, prompts in by_length.items():
         for _ in range(_REPLIES):
-            replies = model.generate(**tokenizer(prompts, return_tensors="pt").to(device), **options)[
-                :, length:
-            ]
-            for prompt, text in zip(
-                prompts, tokenizer.batch_decode(replies, skip_special_tokens=True), strict=True
-            ):
+            replies = model.generate(**tokenizer(prompts, return_tensors="pt").to(device), **options)[:, length:]
+            for prompt, text in zip(prompts, tokenizer.batch_decode(replies, skip_special_tokens=True), strict=True):
                 samples.append(Sample(Row(prompt, prompt, None, None, {}), text, prompt + text, []))
     classifier = Classifier(reward.model[0], reward.label)
     classifier.load(device, torch.float32)
     scores = classifier.score(samples, None)[classifier.name]
-    return [
-        {"prompt": s.row.prompt, "completion": s.output, "reward": r}
-        for s, r in zip(samples, scores, strict=True)
-    ]
+    return [{"prompt": s.row.prompt, "completion": s.output, "reward": r} for s, r in zip(samples, scores, strict=True)]
 
 
 TASK = Sentiment()

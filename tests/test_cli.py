@@ -1,0 +1,170 @@
+"""The command line, the shipped configs, and the one-call door."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jobs
+import pytest
+import tiny
+from omegaconf import OmegaConf
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import nemo_rl
+from nemo_rl import cli, console
+from nemo_rl.config import ALGORITHMS, Config, parse
+from nemo_rl.lightning import signals
+from nemo_rl.tasks import arithmetic, randomwalks
+
+ROOT = Path(__file__).parent.parent
+WALKS = ["train", "algorithm=ilql", "task=randomwalks"]
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with signals.listening():  # puts back the handlers that `cli.main` replaces
+        yield
+
+
+def names(group):
+    return [path.stem for path in (ROOT / "conf" / group).glob("*.yaml")]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("task", names("task"))
+def test_every_algorithm_parses_with_every_task(algorithm, task):
+    kind, config = parse(cli.compose([f"algorithm={algorithm}", f"task={task}"]))
+    assert (kind.__name__.lower(), config.task) == (algorithm, task)
+
+
+@pytest.mark.parametrize("layout", names("parallel"))
+def test_every_layout_parses_and_is_what_its_name_says(layout):
+    parallel = parse(cli.compose([*WALKS[1:], f"parallel={layout}"]))[1].parallel
+    for short, size in re.findall(r"(tp|pp)(\d)", layout):
+        assert {"tp": parallel.tensor, "pp": parallel.pipeline}[short] == int(size)
+    assert 64 % (parallel.tensor * parallel.pipeline) == 0 or layout == "pp3"
+
+
+def test_a_plus_changes_nothing_and_overrides_beat_presets():
+    plain, plussed = (
+        cli.compose([*WALKS[1:], f"{plus}trainer.devices=8", f"{plus}batch.size=3"]) for plus in ("", "+")
+    )
+    assert plain == plussed
+    assert (plain["trainer"]["devices"], plain["batch"]["size"]) == (8, 3)
+
+
+def test_the_manual_names_every_setting():
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    keys = {key for key in Config.dotted_keys() if not key.startswith(("generation.eval.", "data.columns."))}
+    keys |= {key for name in ALGORITHMS for key in getattr(nemo_rl, name.upper()).Settings.dotted_keys("algorithm")}
+    assert {key for key in keys if f"`{key}`" not in manual} == set()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("+trainer.device=8", "unknown setting trainer.device. Did you mean trainer.devices?"),
+        ("optimm.lr=1", "Did you mean optim.lr?"),
+        ("algorithm.bta=1", "Did you mean algorithm.beta?"),
+        ("generation.eval.topk=1", "Did you mean generation.eval.top_k?"),
+        ("optim.lr=-1", "optim.lr=-1"),
+        ("optim.lr=nan", "optim.lr=nan"),
+        ("optim=3", "optim is a group"),
+        ("batch.size=many", "batch.size='many'"),
+        ("parallel=tp2pp2", "tp2_pp2"),
+        ("algorithm=dqn", "grpo, ilql"),
+        ("parallel=tp2_pp2 trainer.devices=6", "multiple of 4 devices, but trainer.devices=6"),
+        ("parallel.tensor=5 trainer.devices=5", "12 attention heads. Use one of 1, 2, 3, 4, 6, 12"),
+        ("parallel.pipeline=5 trainer.devices=5", "4 layers"),
+        ("trainer.precision=16-mixed", "'bf16-mixed' or '32-true'"),
+        ("trainer.max_time=soon", "DD:HH:MM:SS"),
+        ("trainer.accelerator=hpu", "Intel's Gaudi software"),
+        ("trainer.accelerator=gpu trainer.devices=99", "trainer.devices=99, but this process sees"),
+        ("model.attention=flash trainer.accelerator=cpu", "model.attention=auto"),
+        ("model.path=./nowhere", "no such folder"),
+        ("data.train=nowhere.jsonl", "no such file"),
+        ("reward.fn=nowhere.py:f", "cannot import nowhere.py"),
+        ("reward.fn=math:nothing", "defines no function"),
+        ("algorithm=ppo generation.temperature=0", "generation.eval.temperature=0"),
+        ("algorithm=ppo reward.fn=null", "needs a reward"),
+        ("run.dir=a,b", "Quote a value"),
+        ("run.dir=${nothing}", "nothing"),
+        ("devices", "key=value"),
+    ],
+)
+def test_a_mistake_gives_one_line_with_the_fix_and_starts_nothing(override, message, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        cli.main([*WALKS, *override.split()])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("algorithm", ["ilql", "ppo", "grpo"])
+def test_each_example_learns_shortest_paths(algorithm):
+    command = [sys.executable, ROOT / f"examples/nemo_{algorithm}.py"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    (folder,) = Path("runs").iterdir()
+    rows = jobs.metrics(folder)
+    assert rows[0]["eval/optimality"] < 0.9 < 0.95 <= rows[-1]["eval/optimality"]
+    assert {"train/loss", "train/grad_norm", "time/step", "time/forward", "time/backward", "time/optimizer"} < rows[
+        1
+    ].keys()
+    assert "warn" not in (done.stdout + done.stderr).lower()
+    logged = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("train/loss")
+    assert [event.value for event in logged] == pytest.approx([row["train/loss"] for row in rows[1:]])
+    assert OmegaConf.load(folder / "config.yaml").versions.torch
+
+
+def test_the_tasks_score_as_they_say():
+    assert randomwalks.optimality(["bda", "bjnaxx", "ba", "bjnbjnbjnb", "b"]) == [1, 6 / 7, 0, 0, 0]
+    assert sum(randomwalks.optimality(randomwalks.walks())) / 1000 == pytest.approx(0.35, abs=0.03)
+    assert arithmetic.accuracy(["3 + 4 = 7.", "7, or 8", "", "1,007"], [7, 7, 7, 1007]) == [1, 0, 0, 1]
+
+
+def test_files_and_a_users_own_algorithm_and_reward(models, monkeypatch):
+    Path("mine.py").write_text(
+        "import nemo_rl\n"
+        "def longer(outputs, floor): return [len(o) + f for o, f in zip(outputs, floor)]\n"
+        "class Plain(nemo_rl.GRPO):\n"
+        "    def advantages(self, rewards): return rewards - rewards.mean()\n"
+    )
+    tiny.write_jsonl(Path("prompts.jsonl"), [{"question": prompt, "floor": 100} for prompt in tiny.prompts()])
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    shared = [f"model.path={models['llama']}", "data.columns.prompt=question", "reward.fn=mine.py:longer"]
+    shared += ["generation.max_new_tokens=9", "algorithm._target_=mine.py:Plain"]
+    cli.main(["train", *shared, "data.train=prompts.jsonl", "batch.size=4", "run.dir=a", "logger=wandb"])
+    assert [row.get("train/episodes") for row in jobs.metrics(Path("a"))] == [None, 32, 32, 8]
+    assert list(Path("a/wandb").glob("offline-run-*"))
+    cli.main(["eval", *shared, "model.path=a/export", "data.eval=prompts.jsonl", "run.dir=b"])
+    assert jobs.metrics(Path("b"))[0]["eval/reward"] == jobs.metrics(Path("a"))[-1]["eval/reward"] > 100
+
+
+def test_one_call_trains_on_samples_or_on_prompts(models):
+    common = {"logger": "none", "generation": {"max_new_tokens": 8}, "optim": {"lr": 3e-3}}
+    offline = nemo_rl.train(
+        models["gpt2"],
+        samples=[["a", "bb"], ["a", "cc"], "zzz"],
+        rewards=[0, 1, 0.5],
+        trainer={"max_steps": 40},
+        algorithm={"target_rate": 1, "target_every": 1, "beta": 10},
+        **common,
+    )
+    assert (type(offline), offline.generate(["a"], temperature=0)) == (nemo_rl.ILQL, ["cc"])
+    online = nemo_rl.train(
+        models["gpt2"], prompts=tiny.prompts(), reward_fn=tiny.vowels, trainer={"max_steps": 12}, **common
+    )
+    rows = jobs.metrics(online.host.folder.path)
+    assert type(online) is nemo_rl.PPO
+    assert rows[-1]["eval/reward"] > rows[0]["eval/reward"] + 2
+    with pytest.raises(nemo_rl.UserError, match="1 rewards for 2 samples"):
+        nemo_rl.train(models["gpt2"], samples=["a", "b"], rewards=[1])
+
+
+def test_a_table_shows_text_as_text_and_only_on_rank_zero(capsys, monkeypatch):
+    for rank in ("1", "0"):
+        monkeypatch.setenv("RANK", rank)
+        console.show_table("Title", [{"output": "[bold]x[/nothing]\x1b[2J"}])
+    assert capsys.readouterr().out.count(r"[bold]x[/nothing]\x1b[2J") == 1

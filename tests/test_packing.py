@@ -1,0 +1,115 @@
+"""Seeded property tests of packing and batching."""
+
+import numpy as np
+import pytest
+import torch
+
+from nemo_rl.batch import Batch, Episode
+from nemo_rl.mcore import attention, packing
+from nemo_rl.mcore.packing import Run
+
+SEEDS = range(25)
+
+
+def random_episodes(rng):
+    prompts = [rng.integers(0, 50, rng.integers(1, 30)) for _ in range(rng.integers(1, 6))]
+    episodes = []
+    for _ in range(rng.integers(1, 30)):
+        episode = Episode.of(prompts[rng.integers(len(prompts))], rng.integers(0, 50, rng.integers(1, 40)))
+        inner = episode.actions[1:-1]
+        episode.chosen[inner] = rng.random(len(inner)) < 0.7  # further turns
+        episodes.append(Episode(episode.tokens, episode.chosen))
+    return episodes
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_each_state_sees_its_own_history_and_nothing_else(seed):
+    rng = np.random.default_rng(seed)
+    episodes, multiple = random_episodes(rng), int(rng.integers(1, 5))
+    run, states = packing.pack(episodes, multiple)
+    histories = [episode.tokens[:action].tolist() for episode in episodes for action in episode.actions]
+    tokens, positions = run.tokens, run.positions
+    for state, history in zip(states, histories, strict=True):
+        (segment,) = (s for s in run.segments if state in s.tokens)
+        seen = [*segment.prefix, *range(segment.tokens.start, state + 1)]
+        assert (tokens[seen].tolist(), positions[seen].tolist()) == (history, list(range(len(history))))
+    needed = sum(map(len, {tuple(e.prompt) for e in episodes})) + sum(
+        len(e.tokens) - len(e.prompt) - 1 for e in episodes
+    )
+    assert run.length == -(-needed // multiple) * multiple
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_plan_has_each_episode_once_within_the_budget(seed):
+    rng = np.random.default_rng(seed)
+    episodes = random_episodes(rng)
+    budget, replicas, stages = (int(rng.integers(1, high)) for high in (300, 6, 4))
+    plans = packing.plan(episodes, budget, replicas, stages)
+    batches = [rows for plan in plans for rows in plan]
+    assert len(plans) == replicas
+    assert sorted(row for rows in batches for row in rows) == list(range(len(episodes)))
+    for rows in batches:
+        assert len(rows) == 1 or packing.pack([episodes[row] for row in rows])[0].length <= budget
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_replicas_get_even_loads(seed):
+    rng = np.random.default_rng(seed)
+    episodes = [Episode.of([n], np.ones(rng.integers(1, 200))) for n in range(100)]
+    loads = [
+        sum(len(episodes[row].tokens) - 1 for rows in plan for row in rows)
+        for plan in packing.plan(episodes, 999, 4, 2)
+    ]
+    assert max(loads) <= 1.03 * min(loads)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_packed_attention_equals_a_softmax_over_each_history(seed):
+    run, _ = packing.pack(random_episodes(np.random.default_rng(seed)))
+    torch.manual_seed(seed)
+    query, key, value = (torch.randn(run.length, heads, 8) for heads in (4, 2, 2))
+    visible = torch.zeros(run.length, run.length, dtype=torch.bool)
+    for segment in run.segments:
+        for place in segment.tokens:
+            visible[place, [*segment.prefix, *range(segment.tokens.start, place + 1)]] = True
+    scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)) / 8**0.5
+    want = torch.einsum(
+        "hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(2), value.repeat_interleave(2, 1)
+    )
+    torch.testing.assert_close(attention.over(run.segments, False, torch.device("cpu"))(0, query, key, value), want)
+
+
+def test_attention_work_follows_the_segments_and_not_the_run(monkeypatch):
+    pairs, sdpa = [], attention.scaled_dot_product_attention
+
+    def counted(query, key, *rest, **options):
+        pairs.append(len(query) * query.shape[2] * key.shape[2])
+        return sdpa(query, key, *rest, **options)
+
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", counted)
+    run, lengths = Run(), [500, *[16] * 200]
+    for length in lengths:
+        run.add(np.zeros(length))
+    attention.over(run.segments, False, torch.device("cpu"))(0, *torch.zeros(3, run.length, 1, 4))
+    assert sum(pairs) == sum(length**2 for length in lengths)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_shares_of_any_split_add_up_to_the_mean(seed):
+    rng = np.random.default_rng(seed)
+    batch = Batch.of(random_episodes(rng))
+    values, rows = torch.tensor(rng.normal(size=batch.mask.shape)), torch.tensor(rng.normal(size=len(batch)))
+    batch = batch.add(values=values.masked_fill(~batch.mask, torch.nan), rows=rows)
+    splits = np.array_split(rng.permutation(len(batch)), rng.integers(1, len(batch) + 1))
+    shares = [batch.share(split.tolist(), torch.device("cpu")) for split in splits]
+    assert sum(share.token_mean(share["values"]) for share in shares) == pytest.approx(values[batch.mask].mean())
+    assert sum(share.row_mean(share["rows"]) for share in shares) == pytest.approx(rows.mean())
+    assert [e for part in batch.split(int(rng.integers(1, 40))) for e in part.episodes] == batch.episodes
+
+
+def test_one_token_of_loss_four_and_three_of_none_make_one():
+    batch = Batch.of([Episode.of([1], [5]), Episode.of([1], [5, 6, 7])]).add(
+        loss=torch.tensor([[4.0, 9, 9], [0, 0, 0]])
+    )
+    shares = [batch.share([row], torch.device("cpu")) for row in (0, 1)]
+    assert sum(share.token_mean(share["loss"]) for share in shares) == 1

@@ -1,0 +1,125 @@
+"""Drawing tokens, and the decoder around it."""
+
+import json
+import shutil
+
+import engines
+import numpy as np
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from nemo_rl.data.codec import Codec
+from nemo_rl.data.rows import Row
+from nemo_rl.errors import UserError
+from nemo_rl.experience import DecodingSettings, Rollouts
+from nemo_rl.mcore import lane
+from nemo_rl.mcore.sampling import draw, stream_keys
+from nemo_rl.models.source import Source
+from nemo_rl.policy import Sampling
+
+PROMPTS = [episode.prompt for episode in engines.ragged(len(tiny.TOKENS), groups=7).episodes]
+
+
+def tokens(replies):
+    return [reply.tokens.tolist() for reply in replies]
+
+
+@pytest.mark.parametrize("size", [7, 512, 700])
+@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1, None, 1), (0.7, 5, 1), (1.3, None, 0.8), (1, 40, 0.6)])
+@pytest.mark.parametrize("varied", ["stream", "position"])
+def test_draws_follow_hugging_faces_distribution(size, temperature, top_k, top_p, varied):
+    torch.manual_seed(size)
+    logits, count = 2 * torch.randn(1, size), 20_000
+    warped = scaled = TemperatureLogitsWarper(float(temperature))(None, logits)
+    for warper in (TopKLogitsWarper(top_k or size), TopPLogitsWarper(top_p)):
+        warped = warper(None, warped)
+    streams, positions = torch.from_numpy(stream_keys((1,), count)), torch.arange(count)
+    streams, positions = (streams, 0 * positions) if varied == "stream" else (streams[:1].repeat(count), positions)
+    drawn, logprobs = draw(logits.repeat(count, 1), streams, positions, Sampling(1, temperature, top_k, top_p))
+    want, seen = count * warped.softmax(1)[0], drawn.bincount(minlength=size)
+    assert not seen[want == 0].any()
+    common = want > 5
+    assert ((seen - want) ** 2 / want)[common].sum() < common.sum() + 5 * (2 * common.sum()).sqrt()  # chi-squared
+    torch.testing.assert_close(logprobs, scaled.log_softmax(1)[0, drawn], atol=1e-5, rtol=0)
+
+
+def test_logits_one_and_zero_at_temperature_a_half():
+    drawn, logprobs = draw(
+        torch.tensor([[1.0, 0.0]]), torch.zeros(1).long(), torch.zeros(1).long(), Sampling(1, 0.5, 1)
+    )
+    assert (drawn.item(), logprobs.item()) == (0, pytest.approx(-0.1269, abs=1e-4))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama_tied"])
+def test_greedy_decoding_gives_hugging_faces_tokens(name, models):
+    model = AutoModelForCausalLM.from_pretrained(models[name])
+    replies = engines.build(models[name]).generate(PROMPTS[:6], Sampling(12, temperature=0))
+    assert tokens(replies) == [engines.greedy(model, prompt, 12) for prompt in PROMPTS[:6]]
+
+
+@pytest.mark.parametrize("bound", [45, 100, 400])
+def test_the_cache_keeps_to_its_bound_and_changes_no_reply(bound, models, monkeypatch):
+    policy, eos, sizes, cache = (engines.build(models["llama"], max_tokens=30), frozenset(tiny.ENDS), [], lane.Cache)
+    want = policy.generate(PROMPTS, Sampling(20, eos=eos))
+    monkeypatch.setattr(lane, "Cache", lambda stage, *shape: sizes.append(np.prod(shape)) or cache(stage, *shape))
+    assert tokens(policy.generate(PROMPTS, Sampling(20, eos=eos, max_cache_tokens=bound))) == tokens(want)
+    assert 0 < sum(sizes) <= bound
+    for reply in want:
+        ends = [token in eos for token in reply.tokens]
+        assert not any(ends[:-1])
+        assert (reply.finish, len(ends)) == (("eos", len(ends)) if ends[-1] else ("length", 20))
+    assert len({reply.tokens[-1] for reply in want if reply.finish == "eos"}) > 1
+    assert min(len(reply.tokens) for reply in want) == 1
+
+
+def test_a_prompt_is_read_once_for_its_group_and_replies_differ(models):
+    policy, seen = engines.build(models["gpt2"]), []
+    policy.stage.decoder.layers[0].register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
+    replies = policy.generate([engines.ids(5, 6, 7, 8, 9)] * 32, Sampling(8))
+    assert seen == [5] + [32] * 7
+    assert len(set(map(tuple, tokens(replies)))) == 32
+
+
+def rollouts(path, **settings):
+    rows = [Row("", "", prompt, None, {}) for prompt in PROMPTS]
+    return Rollouts.draw(
+        engines.build(path), Codec(Source(path)), rows, DecodingSettings(max_new_tokens=20, **settings), (0,)
+    )
+
+
+def test_a_stop_string_that_spans_tokens_ends_the_reply(models):
+    free = rollouts(models["gpt2"])
+    index = next(n for n, reply in enumerate(free.replies) if len(reply.tokens) > 8 and min(reply.tokens) > tiny.EOS)
+    text, stop = free.samples[index].output, free.samples[index].output[4:7]
+    stopped, end = rollouts(models["gpt2"], stop=["never", stop]), text.index(stop)
+    assert (stopped.replies[index].finish, stopped.samples[index].output) == ("stop", text[:end])
+    assert stopped.samples[index].tokens == free.samples[index].tokens[: end + 3]
+
+
+def test_the_models_generation_config_gives_its_eos_ids_and_nothing_else(models, tmp_path):
+    path = shutil.copytree(models["gpt2"], tmp_path / "model")
+    (path / "generation_config.json").write_text(
+        json.dumps({"top_p": 0.1, "do_sample": True, "eos_token_id": tiny.ENDS})
+    )
+    assert tokens(rollouts(str(path)).replies) == tokens(rollouts(models["gpt2"], eos_ids=tiny.ENDS).replies)
+
+
+def test_sampled_ids_are_trained_even_if_their_text_would_encode_otherwise(models, tmp_path):
+    path = shutil.copytree(models["gpt2"], tmp_path / "model")
+    pair = next(x.output[:2] for x in rollouts(str(path)).samples if x.text[:2].isalpha() and min(x.tokens[:2]) > 2)
+    tokenizer = tiny.tokenizer([*tiny.TOKENS[:-1], pair], [tuple(pair)])
+    tokenizer.save_pretrained(path)
+    drawn = rollouts(str(path))
+    trained = [e.tokens[e.chosen].tolist() for e in drawn.episodes([0] * len(PROMPTS), 1)]
+    assert trained == tokens(drawn.replies)
+    assert any(len(tokenizer(tokenizer.decode(ids[:2])).input_ids) < len(ids[:2]) for ids in trained)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "message"), [(Sampling(60), "64 positions"), (Sampling(9, max_cache_tokens=9), "Raise it")]
+)
+def test_what_cannot_fit_is_refused(sampling, message, models):
+    with pytest.raises(UserError, match=message):
+        engines.build(models["gpt2"]).generate(PROMPTS, sampling)
