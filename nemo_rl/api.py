@@ -73,23 +73,24 @@ def run(values: Mapping[str, Any], train_records: Records = None, eval_records: 
     task: Task | None = import_module(f"nemo_rl.tasks.{config.task}").TASK if config.task else None
     _check(kind, config, strategy, task, has_records=train_records is not None)
     with strategy.running(kind.__name__.lower()):
-        groups = {
-            name: getattr(config, name).model_dump(exclude_unset=True) for name in ("model", "optim", "generation")
-        }
-        data = config.data.model_dump(exclude={"train", "eval"})
-        if task:
-            home, online = strategy.folder.path / "task", kind.online
-            if config.model.path == BUILT_IN:
-                groups["model"]["path"] = strategy.topology.from_first(
-                    lambda: task.model(home, config.run.seed, online)
-                )
-            if not (config.data.train or train_records) and config.trainer.max_steps != 0:
-                arguments = (home, groups["model"]["path"], config.reward, online, strategy.root_device)
-                train_records = task.train(*arguments) if console.speaking() else None
-            eval_records = eval_records or (None if config.data.eval else task.eval())
-        algorithm = kind(**groups, reward=dict(config.reward), **config.algorithm.model_dump(exclude_unset=True))
-        files: dict[str, Any] = {"train_files": config.data.train, "eval_files": config.data.eval}
-        trainer.fit(algorithm, DataModule(train_records, eval_records, config.batch.size, **files, **data))
+        home, path = strategy.folder.path / "task", config.model.path
+        if task and path == BUILT_IN:
+            path = strategy.topology.from_first(lambda: task.model(home, config.run.seed, kind.online))
+        wanted = not (config.data.train or train_records) and config.trainer.max_steps != 0
+        if task and wanted and strategy.is_global_zero:  # the rank that holds the data
+            train_records = task.train(home, path, config.reward, kind.online, strategy.root_device)
+        algorithm = kind(
+            config.model.model_dump() | {"path": path},
+            reward=dict(config.reward),
+            optim=config.optim.model_dump(),
+            generation=config.generation.model_dump(exclude_unset=True),
+            **config.algorithm.model_dump(exclude_unset=True),
+        )
+        options = config.data.model_dump()
+        options |= {"train_files": options.pop("train"), "eval_files": options.pop("eval")}
+        data = DataModule(train_records, eval_records, config.batch.size, **options)
+        data.task_prompts = task.eval() if task else []
+        trainer.fit(algorithm, data)
     return algorithm
 
 

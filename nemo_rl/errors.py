@@ -1,6 +1,10 @@
 """Errors that the user can mend, and how any error is shown."""
 
+import os
+import sys
 import traceback
+from collections.abc import Callable
+from typing import NoReturn
 
 MEMORY_ADVICE = (
     "To need less memory: lower batch.max_tokens or generation.max_cache_tokens; set "
@@ -21,3 +25,12 @@ def explain(error: BaseException) -> str:
     if type(error).__name__.endswith("MemoryError") or "can't allocate memory" in str(error):
         return f"out of memory: {str(error).splitlines()[0] if str(error) else 'host'}\n{MEMORY_ADVICE}"
     return "".join(traceback.format_exception(error)).rstrip()
+
+
+def _exit_alone(error: BaseException) -> NoReturn:
+    print(f"error: {explain(error)}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+# The last one ends the run from any thread. While several ranks are up, it is one that ends them all.
+exits: list[Callable[[BaseException], NoReturn]] = [_exit_alone]

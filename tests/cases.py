@@ -46,7 +46,7 @@ CASES = {
 }
 
 
-def case(name, models, **changes):
+def case(name, models, /, **changes):
     base, model, differences = CASES[name]
     made = merge(merge(base, {"model": {"path": models[model]}}), differences)
     if adapter := made["model"].get("lora"):

@@ -3,10 +3,11 @@
 import json
 import os
 import signal
-import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+import commands
 import tiny
 from pytorch_lightning import Callback, Trainer
 from safetensors.torch import save_file
@@ -59,6 +60,7 @@ def fit(job, folder, devices=1, callbacks=()):
     trainer = Trainer(
         strategy=strategy,
         devices=devices,
+        num_nodes=int(os.environ.get("NODES", "1")),
         logger=False,
         callbacks=[KeepGradients(), Preempt(job.get("preempt")), *callbacks],
         **{"accelerator": "cpu", "max_steps": 3, **job.get("trainer", {})},
@@ -73,14 +75,17 @@ def fit(job, folder, devices=1, callbacks=()):
     return algorithm
 
 
-def launch(jobs, devices, scratch):
-    """`jobs` is a list of (job, folder)."""
-    listing = scratch / f"jobs_{devices}.json"
+def launch(jobs, devices, scratch, nodes=({},)):
+    """`jobs` is a list of (job, folder), and `nodes` has the environment of each."""
+    listing = Path(tempfile.mkdtemp(dir=scratch)) / "jobs.json"
     listing.write_text(json.dumps([(job, str(folder)) for job, folder in jobs]))
-    done = subprocess.run(
-        [sys.executable, __file__, listing, str(devices)], capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stdout[-1000:] + done.stderr[-4000:]
+    command, log = [sys.executable, __file__, listing, str(devices)], listing.with_name("log")
+    processes = [commands.start(command, log, NODES=str(len(nodes)), **env) for env in nodes]
+    try:
+        assert [process.wait() for process in processes] == [0] * len(nodes), log.read_text()[-4000:]
+    finally:
+        for process in processes:
+            process.kill()
 
 
 def tensors(files, prefix=""):

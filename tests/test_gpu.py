@@ -12,7 +12,8 @@ import pytest
 import tiny
 import torch
 from cases import CASES, case
-from test_layouts import assert_matches
+from lightning_fabric.plugins.environments.lightning import find_free_network_port
+from test_layouts import LAYOUTS, assert_matches
 from transformers import AutoModelForCausalLM
 
 from nemo_rl.batch import Episode
@@ -43,6 +44,22 @@ def peers(path):
 def test_fp32_training_equals_the_dense_version(name, models, tmp_path):
     jobs.fit(case(name, models, trainer={"accelerator": "cuda"}), tmp_path)
     assert_matches(tmp_path, dense.train(case(name, models)))
+
+
+@pytest.mark.parametrize("layout", ["dp2", "tp2_sp", "pp3", "tp2_pp2_dp2"])
+def test_layouts_over_nccl_equal_the_dense_version(layout, models, tmp_path):
+    """One GPU is enough: each rank poses as a node of its own, so NCCL joins them through local sockets."""
+    (ranks, parallel), names = LAYOUTS[layout], ["ilql_tied", "ppo_lora_top", "grpo_small_cache"]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "OMP_NUM_THREADS": "1"}
+    shared |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    nodes = [shared | {"NODE_RANK": str(rank), "NCCL_HOSTID": f"node{rank}"} for rank in range(ranks)]
+    work = [(case(name, models, parallel=parallel, trainer={"accelerator": "cuda"}), tmp_path / name) for name in names]
+    work.append((case("ppo", models, parallel=parallel, trainer=BF16, optim={"lr": 0}), tmp_path / "bf16"))
+    jobs.launch(work, 1, tmp_path, nodes)
+    for name in names:
+        assert_matches(tmp_path / name, dense.train(case(name, models)))
+    for row in jobs.metrics(tmp_path / "bf16")[1:]:
+        assert (row["train/ratio"], row["rollout/kl"]) == pytest.approx((1, 0), abs=1e-4)
 
 
 @pytest.mark.parametrize(("family", "attention"), KERNELS)

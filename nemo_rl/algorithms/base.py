@@ -131,6 +131,8 @@ class Algorithm(LightningModule):
     def configure_model(self) -> None:
         if not hasattr(self.host, "build_policy"):
             raise UserError(f"{type(self).__name__} needs Trainer(strategy=nemo_rl.MegatronStrategy(...))")
+        if self.policies:
+            raise UserError("this module has been fitted. Make a new one; with the same run.dir it resumes.")
         self.policies = {name: self.host.build_policy(plan) for name, plan in self.blueprints().items()}
         self.panel.load(self.host.root_device, self.host.dtype)
 

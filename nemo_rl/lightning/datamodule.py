@@ -48,6 +48,8 @@ class DataModule(LightningDataModule):
         self.batch_size = BatchSettings.parse({} if batch_size is None else {"size": batch_size}, "batch").size
         self._files = {key: files.resolve(getattr(self.settings, key), f"data.{key}") for key in self._records}
         self._rows: list[Row] = []
+        self._first_records: list[files.Record] = []
+        self.task_prompts: list[Any] = []
 
     def setup(self, stage: str) -> None:
         trainer: Any = self.trainer
@@ -67,12 +69,10 @@ class DataModule(LightningDataModule):
                 raise UserError("there is nothing to train on: data.train has no rows")
         reader = self._reader(algorithm, True, not online and training, generation.evaluation.max_new_tokens)
         held_out = self._read("eval", reader)
-        if not held_out and (not training or self._files["eval"]):
+        if not held_out and (self._files["eval"] or not (training or self.task_prompts)):
             raise UserError("there is nothing to evaluate: data.eval has no rows")
-        if not held_out and algorithm.panel:
-            held_out = self._spare_prompts(reader)
-        if algorithm.panel and not any(row.prompt is not None for row in held_out):
-            raise UserError("a reward or metric function needs prompts to reply to: give data.eval a prompt column")
+        if algorithm.panel and all(row.prompt is None for row in held_out):
+            held_out += self._spare_prompts(reader)
         rewards = np.array([row.episode.reward for row in self._rows if row.episode] or [0.0])
         moments = float(rewards.mean()), float(rewards.std()) if np.ptp(rewards) else 0.0
         return len(self._rows), moments, fingerprint(self._rows), held_out
@@ -98,11 +98,16 @@ class DataModule(LightningDataModule):
         return rows
 
     def _spare_prompts(self, reader: Reader) -> list[Row]:
-        rows = [row for row in reader.read(self._first_records) if row and row.prompt is not None]
-        distinct = list({row.prompt_text: replace(row, episode=None) for row in rows}.values())[:_SPARE_EVAL_ROWS]
-        if distinct:
-            console.say(f"No data.eval is given, so evaluation uses {len(distinct)} training prompts.")
-        return distinct
+        """For a reward or metric function, where `data.eval` gives it nothing to reply to."""
+        records = files.numbered(self.task_prompts, "the task's prompts") or self._first_records
+        rows = [row for row in reader.read(records) if row and row.prompt is not None]
+        distinct = list({row.prompt_text: replace(row, episode=None) for row in rows}.values())
+        if not distinct:
+            raise UserError("a reward or metric function needs prompts to reply to: give data.eval a prompt column")
+        if self.task_prompts:
+            return distinct
+        console.say(f"data.eval has no prompts, so evaluation uses {len(distinct[:_SPARE_EVAL_ROWS])} from training.")
+        return distinct[:_SPARE_EVAL_ROWS]
 
     def train_dataloader(self) -> Iterable[list[Row]]:
         return _Epoch(self)

@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from nemo_rl.errors import MEMORY_ADVICE, UserError, explain
+from nemo_rl.errors import MEMORY_ADVICE, UserError, exits, explain
 from nemo_rl.lightning.placement import Placement
 
 _CONNECT_SECONDS = 120
@@ -33,6 +33,7 @@ class Lifeline:
         self._finishing, self._closed = False, threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
+        exits.append(self.fail)
 
     def connect(self, from_first: Callable[[Callable[[], Any]], Any]) -> None:
         """The port is open only until every rank has shown it the secret."""
@@ -65,11 +66,12 @@ class Lifeline:
         barrier()
         self._closed.set()
         self._watcher.join()
+        exits.remove(self.fail)
         for peer in self._peers:
             peer.close()
 
     def fail(self, error: BaseException) -> NoReturn:
-        """Report an error of this rank's main thread, and exit."""
+        """Report an error of this rank, and exit."""
         rank, text = self._placement.rank, explain(error)
         if not isinstance(error, UserError):
             if any(sign in str(error) for sign in _LOST_PEER):

@@ -12,6 +12,7 @@ from nemo_rl import console
 from nemo_rl.lightning.folder import RunFolder
 
 _TABLE_ROWS = 8
+_DETAILS = ("eval/reward/", "eval/length_max")  # recorded, but not printed
 _LOG_FILE_SECONDS = 30  # between progress lines, where the console is not a terminal
 
 
@@ -60,7 +61,8 @@ class Report:
                     logger.log_text("samples", columns=list(rows[0]), data=cells, step=step)
                 elif isinstance(logger, TensorBoardLogger):  # indented, so that Markdown leaves the text alone
                     logger.experiment.add_text("samples", "\n".join("    " + " | ".join(row) for row in cells), step)
-        console.say(f"step {step}: " + "  ".join(f"{name}={console.cell(value)}" for name, value in metrics.items()))
+        shown = [name for name in metrics if not name.startswith(_DETAILS)]
+        console.say(f"step {step}: " + "  ".join(f"{name}={console.cell(metrics[name])}" for name in shown))
 
     def close(self) -> None:
         self._bar.close()

@@ -119,7 +119,7 @@ class _Reduce(torch.autograd.Function):
             logits = ctx.kept.pop(chunk.start, None)
             if logits is None:
                 logits = ctx.vocabulary.local_logits(x[chunk], weight)
-            grad = logits if x.dtype == logits.dtype else torch.empty_like(logits, dtype=x.dtype)
+            grad = logits if x.is_cpu and x.dtype == logits.dtype else torch.empty_like(logits, dtype=x.dtype)
             for block in _blocks(logits):
                 arguments = (offsets, scale, local[chunk][block], rows[chunk][block], grads[2] is not None)
                 _gradient(logits[block], *arguments, grad[block])

@@ -2,9 +2,7 @@
 
 import inspect
 import math
-import os
 import signal
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nemo_rl.data.rows import Row
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, exits
 
 Scores = list[float | None]
 
@@ -141,8 +139,7 @@ def _deadline(seconds: float, message: str) -> Iterator[None]:
         if main:
             signal.pthread_kill(caller, signal.SIGRTMIN)
         if not done.wait(_GRACE_SECONDS):
-            print(f"error: {message}", file=sys.stderr, flush=True)
-            os._exit(1)
+            exits[-1](UserError(message))
 
     if main:
         signal.signal(signal.SIGRTMIN, interrupt)
