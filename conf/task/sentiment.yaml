@@ -5,4 +5,4 @@ reward: {model: distilbert/distilbert-base-uncased-finetuned-sst-2-english}
 generation: {max_new_tokens: 24}
 batch: {size: 8}
 run: {eval_every: 10}
-trainer: {max_steps: 40}
+trainer: {max_steps: 30}

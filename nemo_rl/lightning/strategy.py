@@ -1,5 +1,6 @@
 """The Lightning strategy: it starts the ranks, opens the run folder, and builds the policies."""
 
+import atexit
 import os
 import sys
 import time
@@ -185,6 +186,13 @@ class MegatronStrategy(DDPStrategy):
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         raise UserError("ckpt_path is not used. To resume, give MegatronStrategy the same run={'dir': ...}.")
+
+
+@atexit.register
+def _leave() -> None:
+    """The group outlives a run, since its model can still decode. NCCL complains if it is never closed."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 class _Environment(LightningEnvironment):

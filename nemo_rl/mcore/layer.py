@@ -61,6 +61,7 @@ class Layer(nn.Module, BaseTransformerLayer):
     def __init__(self, config: Any, layer_number: int, architecture: Architecture, **_: Any) -> None:
         super().__init__()
         a, ranks = architecture, config.tensor_model_parallel_size
+        self.config = config  # Megatron's schedule reads it
         self.layer_number = layer_number  # from 1, within the stage
         self._heads, self._kv_heads, self._head_size = a.heads // ranks, a.kv_heads // ranks, a.head_size
         self._activation, self._gated = _ACTIVATIONS[a.activation], a.gated

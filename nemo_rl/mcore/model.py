@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
@@ -94,6 +95,7 @@ class Stage(GPTModel):
             share_embeddings_and_output_weights=a.tied,
             position_embedding_type="none" if a.rotary else "learned_absolute",
             scatter_embedding_sequence_parallel=False,
+            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
         )
         self.to(device=device, dtype=dtype)
         self.blueprint, self.architecture, self.topology, self.dtype = blueprint, a, topology, dtype
