@@ -17,12 +17,16 @@ class UserError(Exception):
     """A fault in the settings, data or environment. The message names the cause and the fix."""
 
 
+def out_of_memory(error: BaseException) -> bool:
+    """PyTorch raises OutOfMemoryError on a GPU, and a plain RuntimeError on a CPU."""
+    return type(error).__name__.endswith("MemoryError") or "can't allocate memory" in str(error)
+
+
 def explain(error: BaseException) -> str:
     """The text to show for an error: a traceback only where the cause is not known."""
     if isinstance(error, UserError):
         return str(error)
-    # PyTorch raises OutOfMemoryError on a GPU and a plain RuntimeError on a CPU.
-    if type(error).__name__.endswith("MemoryError") or "can't allocate memory" in str(error):
+    if out_of_memory(error):
         return f"out of memory: {str(error).splitlines()[0] if str(error) else 'host'}\n{MEMORY_ADVICE}"
     return "".join(traceback.format_exception(error)).rstrip()
 

@@ -66,6 +66,7 @@ class Blueprint:
     optim: OptimSettings
     heads: tuple[Head, ...] = ()
     language: bool = True  # false for a critic, which needs no log-probs
+    trained: bool = True  # false where it is only evaluated, and needs no gradients or optimizer state
     reference: bool = False
     entropy: bool = False
     temperature: float = 1.0

@@ -166,6 +166,8 @@ def test_parquet_and_patterns(tmp_path):
         ("a.tsv", b'text\treward\n"Fine" film\t1\n', "line 2 has a stray quote"),
         ("a.tsv", b'text\treward\n"open\t1\nnext\t0\n', "line 2 has a stray quote"),
         ("a.parquet", b"no", "cannot read"),
+        ("a.jsonl", b"", "has no rows"),
+        ("a.csv", b"text,reward\n", "has no rows"),
     ],
 )
 def test_a_broken_file_is_refused_by_name(name, content, message, tmp_path):

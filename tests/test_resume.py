@@ -229,6 +229,7 @@ def test_an_ilql_export_decodes_as_the_run_did(models, tmp_path):
     }
     loaded = nemo_rl.train(tmp_path / "again", **settings, run={"dir": tmp_path / "eval"})
     want = [row["output"] for row in tiny.read_jsonl(tmp_path / "run/completions/step_3.jsonl")]
+    assert loaded.policy.optimizer.shards == []
     assert (loaded.settings.beta, loaded.generate(job["eval"])) == (2, want)
 
 

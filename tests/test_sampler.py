@@ -74,6 +74,15 @@ def test_the_cache_keeps_to_its_bound_and_changes_no_reply(bound, models, monkey
     assert min(len(reply.tokens) for reply in want) == 1
 
 
+def test_one_long_prompt_does_not_starve_the_short_ones_of_slots(models):
+    policy, seen = engines.build(models["gpt2"]), []
+    prompts = [engines.ids(token) for token in range(3, 13)] + [engines.ids(*[5] * 50)]
+    want = policy.generate(prompts, Sampling(3))
+    policy.stage.decoder.layers[0].register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
+    assert tokens(policy.generate(prompts, Sampling(3, max_cache_tokens=60))) == tokens(want)
+    assert seen == [50, 1, 1, 10, 10, 10]
+
+
 def test_a_prompt_is_read_once_for_its_group_and_replies_differ(models):
     policy, seen = engines.build(models["gpt2"]), []
     policy.stage.decoder.layers[0].register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))

@@ -133,7 +133,8 @@ class Algorithm(LightningModule):
             raise UserError(f"{type(self).__name__} needs Trainer(strategy=nemo_rl.MegatronStrategy(...))")
         if self.policies:
             raise UserError("this module has been fitted. Make a new one; with the same run.dir it resumes.")
-        self.policies = {name: self.host.build_policy(plan) for name, plan in self.blueprints().items()}
+        for name, plan in self.blueprints().items():
+            self.policies[name] = self.host.build_policy(replace(plan, trained=self.host.steps > 0))
         self.panel.load(self.host.root_device, self.host.dtype)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

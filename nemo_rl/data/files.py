@@ -38,6 +38,12 @@ def resolve(names: Sequence[str], key: str) -> list[str]:
 
 def read(name: str, split: str) -> list[Record]:
     """A file's records, or those of the Hub data set `owner/name[:config][@split]`."""
+    if records := _records(name, split):
+        return records
+    raise UserError(f"{name} has no rows")
+
+
+def _records(name: str, split: str) -> list[Record]:
     import datasets
 
     datasets.disable_progress_bars()

@@ -69,7 +69,7 @@ class DataModule(LightningDataModule):
                 raise UserError("there is nothing to train on: data.train has no rows")
         reader = self._reader(algorithm, True, not online and training, generation.evaluation.max_new_tokens)
         held_out = self._read("eval", reader)
-        if not held_out and (self._files["eval"] or not (training or self.task_prompts)):
+        if not held_out and not (training or self.task_prompts):
             raise UserError("there is nothing to evaluate: data.eval has no rows")
         if algorithm.panel and all(row.prompt is None for row in held_out):
             held_out += self._spare_prompts(reader)

@@ -31,7 +31,6 @@ class Report:
             maxinterval=1e9,
             miniters=1,
             file=sys.stderr if self._terminal else _Lines(),
-            delay=0.01,
             dynamic_ncols=self._terminal,
             smoothing=0.1,
         )

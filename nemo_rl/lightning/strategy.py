@@ -17,7 +17,7 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.strategies.launchers.launcher import _Launcher
 
 from nemo_rl import console
-from nemo_rl.errors import UserError
+from nemo_rl.errors import MEMORY_ADVICE, UserError, out_of_memory
 from nemo_rl.lightning import signals
 from nemo_rl.lightning.folder import RunFolder
 from nemo_rl.lightning.lifeline import Lifeline
@@ -98,6 +98,10 @@ class MegatronStrategy(DDPStrategy):
             self._running, self.exit_code = True, 0
             try:
                 yield
+            except Exception as error:
+                if out_of_memory(error):
+                    error.add_note(MEMORY_ADVICE)
+                raise
             finally:
                 self._running = False
         if self.exit_code:

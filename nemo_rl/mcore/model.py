@@ -107,6 +107,8 @@ class Stage(GPTModel):
         self._freeze()
         if blueprint.model.lora.rank:
             self._add_adapters(blueprint.model.lora.rank, blueprint.model.lora.scale)
+        if not blueprint.trained:
+            self.requires_grad_(False)
 
     def weights(self) -> Iterator[tuple[str, Any, Weight]]:
         """This stage's parameters, each with its name in the whole model and its place in stored tensors."""

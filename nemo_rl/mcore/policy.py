@@ -53,7 +53,7 @@ class MegatronPolicy:
         with cpu.building(topology.device):
             self.stage = Stage(blueprint, topology, dtype)
             self.optimizer = Optimizer(self.stage)
-        if not any(topology.gather(bool(self.optimizer.shards))):
+        if blueprint.trained and not any(topology.gather(bool(self.optimizer.shards))):
             raise UserError("nothing is left to train: raise model.num_layers_unfrozen")
         self.state = State(self.stage, self.optimizer)
         self.state.begin(start)

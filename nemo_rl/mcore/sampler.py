@@ -44,8 +44,8 @@ class Sampler:
         groups = [piece for group in by_prompt(prompts) for piece in _cut(group, fair)]
         groups.sort(key=lambda group: -len(prompts[group[0]]))
         mine = groups[topology.data.rank :: topology.data.size]
-        if mine:
-            self._decode([[rows[index] for index in group] for group in mine], capacity, sampling, steer)
+        for wave in _waves([[rows[index] for index in group] for group in mine], capacity, sampling.max_new_tokens):
+            self._decode(wave, capacity, sampling, steer)
         done = {index: rows[index].reply for group in mine for index in group} if topology.speaks else {}
         replies = {index: reply for share in topology.gather(done) for index, reply in share.items()}
         return [replies[index] for index in range(len(rows))]
@@ -94,6 +94,20 @@ class Sampler:
             free -= len(waiting[0])
             taken.append(waiting.popleft())
         return taken
+
+
+def _waves(groups: list[list[Row]], capacity: int, reply: int) -> list[list[list[Row]]]:
+    """Slots are as long as the longest row. Where they are scarce, rows under half that length get their own."""
+    waves: list[list[list[Row]]] = []
+    slot, scarce, left = 0, False, sum(map(len, groups))
+    for group in groups:  # longest first
+        length = len(group[0].prompt) + reply
+        if not waves or (scarce and 2 * length < slot):
+            waves.append([])
+            slot, scarce = length, left * length > capacity
+        waves[-1].append(group)
+        left -= len(group)
+    return waves
 
 
 def _cut(items: list, size: int) -> list[list]:
