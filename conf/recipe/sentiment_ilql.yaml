@@ -8,7 +8,7 @@ algorithm:
   awac_weight: 0.1
   target_rate: 0.3
   target_every: 1
-  beta: 16
+  beta: 64
 batch: {size: 32}
 optim: {lr: 3e-4, warmup_steps: 10}
 run: {eval_every: 100}
