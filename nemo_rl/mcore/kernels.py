@@ -1,15 +1,12 @@
 """The choice of kernel for each device."""
 
-from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache
 from importlib import import_module
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ONEDNN_WEIGHTS = 1 << 18  # with fewer, preparing a kernel for each new shape costs more than it saves
 
@@ -21,17 +18,6 @@ def compiled_extension(name: str, device: torch.device) -> bool:
         return device.type == "cuda" and bool(import_module(name))
     except ImportError:
         return False
-
-
-def fused(function: Function) -> Function:
-    """Compile a chain of elementwise operations when its first argument is on a GPU."""
-    compiled = cache(lambda: torch.compile(function, dynamic=True))
-
-    @wraps(function)
-    def dispatch(first: Tensor, *rest: Any) -> Any:
-        return (compiled() if first.device.type == "cuda" else function)(first, *rest)
-
-    return cast(Function, dispatch)
 
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

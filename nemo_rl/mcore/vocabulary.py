@@ -10,7 +10,7 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from nemo_rl.mcore.kernels import add_product, fused, precise_affine
+from nemo_rl.mcore.kernels import add_product, precise_affine
 from nemo_rl.mcore.topology import Axis
 from nemo_rl.models.weight import vocabulary_share
 
@@ -83,7 +83,7 @@ class _Reduce(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         ranks, share = vocabulary.ranks, vocabulary.share
         local = tokens - ranks.rank * share
-        scale = torch.full((), 1 / temperature, dtype=torch.float32, device=x.device)
+        scale = ctx.scale = 1 / temperature
         offsets = None if bias is None else bias.detach()
         ctx.kept, parts = {}, []
         for chunk in _slices(len(x), CHUNK_BYTES // (4 * share)):
@@ -102,15 +102,15 @@ class _Reduce(torch.autograd.Function):
         mass = (weights * masses).sum(0)
         centre = (weights * (moments + (peaks - peak) * masses)).sum(0) / mass  # mean logit, less the peak
         normalizer = peak + mass.log()
-        ctx.save_for_backward(x, local, scale, normalizer, peak + centre)
+        ctx.save_for_backward(x, local, normalizer, peak + centre)
         ctx.vocabulary, ctx.weight, ctx.bias = vocabulary, weight, bias
         ctx.set_materialize_grads(False)
         return picked.sum(0), normalizer, mass.log() - centre if entropy else torch.zeros_like(mass)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, local, scale, normalizer, mean = ctx.saved_tensors
-        weight, bias = ctx.weight, ctx.bias
+        x, local, normalizer, mean = ctx.saved_tensors
+        weight, bias, scale = ctx.weight, ctx.bias, ctx.scale
         offsets = None if bias is None else bias.detach()
         picked, normal, spread = (torch.zeros_like(mean) if grad is None else grad for grad in grads)
         rows = torch.stack([normalizer, mean, picked, normal, spread], 1)
@@ -119,7 +119,7 @@ class _Reduce(torch.autograd.Function):
             logits = ctx.kept.pop(chunk.start, None)
             if logits is None:
                 logits = ctx.vocabulary.local_logits(x[chunk], weight)
-            grad = logits if x.is_cpu and x.dtype == logits.dtype else torch.empty_like(logits, dtype=x.dtype)
+            grad = logits if x.dtype == logits.dtype else torch.empty_like(logits, dtype=x.dtype)
             for block in _blocks(logits):
                 arguments = (offsets, scale, local[chunk][block], rows[chunk][block], grads[2] is not None)
                 _gradient(logits[block], *arguments, grad[block])
@@ -141,7 +141,7 @@ def _blocks(logits: Tensor) -> list[slice]:
     return _slices(len(logits), _CPU_BLOCK_BYTES // logits[0].nbytes if on_cpu else len(logits))
 
 
-def _scaled(logits: Tensor, bias: Tensor | None, scale: Tensor) -> Tensor:
+def _scaled(logits: Tensor, bias: Tensor | None, scale: float) -> Tensor:
     return logits * scale if bias is None else (logits + bias).mul_(scale)
 
 
@@ -151,9 +151,12 @@ def _owned(tokens: Tensor, share: int) -> tuple[Tensor, Tensor]:
     return columns[:, None], (columns == tokens)[:, None]
 
 
-@fused
-def _statistics(logits: Tensor, bias: Tensor | None, scale: Tensor, tokens: Tensor, entropy: bool) -> Tensor:
+def _statistics(logits: Tensor, bias: Tensor | None, scale: float, tokens: Tensor, entropy: bool) -> Tensor:
     """[4, N] over this rank's tokens: the peak, sum of e^d and of d e^d for d = logit - peak, the picked logit."""
+    if logits.device.type == "cuda":
+        from nemo_rl.mcore import fused
+
+        return fused.statistics(logits, bias, scale, tokens)
     z = _scaled(logits, bias, scale)
     columns, owned = _owned(tokens, z.shape[1])
     picked = torch.where(owned, z.gather(1, columns), 0)[:, 0]
@@ -163,17 +166,17 @@ def _statistics(logits: Tensor, bias: Tensor | None, scale: Tensor, tokens: Tens
     return torch.stack([peak, mass.sum(1), moment, picked])
 
 
-@fused
 def _gradient(
-    logits: Tensor, bias: Tensor | None, scale: Tensor, tokens: Tensor, rows: Tensor, entropy: bool, out: Tensor
+    logits: Tensor, bias: Tensor | None, scale: float, tokens: Tensor, rows: Tensor, entropy: bool, out: Tensor
 ) -> None:
+    if logits.device.type == "cuda":
+        from nemo_rl.mcore import fused
+
+        fused.gradient(logits, bias, scale, tokens, rows, out)
+        return
     normalizer, mean, picked, normal, spread = rows.split(1, 1)
     z = _scaled(logits, bias, scale)
     factor = normal - spread * (z - mean) if entropy else normal
     grad = z.sub_(normalizer).exp_().mul_(factor * scale)
-    if torch.compiler.is_compiling():  # a comparison fuses into the one pass, where a scatter would add two
-        grad = grad + torch.where(torch.arange(z.shape[1], device=z.device) == tokens[:, None], picked * scale, 0)
-    else:
-        columns, owned = _owned(tokens, z.shape[1])
-        grad.scatter_add_(1, columns, torch.where(owned, picked * scale, 0))
-    out.copy_(grad)
+    columns, owned = _owned(tokens, z.shape[1])
+    out.copy_(grad.scatter_add_(1, columns, torch.where(owned, picked * scale, 0)))
