@@ -75,7 +75,7 @@ class _StopAfter(Callback):
 
 
 def measure(work: Workload, model: Path, run: Path, device: str) -> dict[str, float]:
-    rng, steps = random.Random(0), 3 if device == "cpu" else 6
+    rng, steps = random.Random(0), 3 if device == "cpu" else 4
     lengths = work.lengths * (steps + 1)
     if work.reply:
         rows = [{"prompt": text(rng, length)} for length in lengths]

@@ -27,10 +27,11 @@ def calm() -> None:
     from nemo.utils import logging as nemo_logging
 
     nemo_logging.captureWarnings(False)  # importing NeMo would otherwise swallow every warning
-    for name in ("pytorch_lightning", "lightning_fabric"):
+    for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module=r"(megatron|pytorch_lightning|lightning_fabric)\.")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"(torch|contextlib|copyreg)")
+    warnings.filterwarnings("ignore", message=r"barrier\(\): using the device")
     transformers.utils.logging.disable_progress_bar()
     if speaking() and sys.stderr.isatty():
         huggingface_hub.utils.enable_progress_bars()

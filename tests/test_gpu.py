@@ -117,7 +117,7 @@ def test_decoding_again_and_again_holds_no_more_memory(wide):
 
 @pytest.mark.parametrize("name", ["ppo", "ppo_frozen", "ppo_lora_top"])
 def test_bf16_with_a_rate_of_zero_has_ratio_one_and_no_kl(name, models, tmp_path):
-    jobs.fit(case(name, models, trainer=BF16, optim={"lr": 0}), tmp_path)
+    assert jobs.fit(case(name, models, trainer=BF16, optim={"lr": 0}), tmp_path).policy.stage.flash
     for row in jobs.metrics(tmp_path)[1:]:
         assert (row["train/ratio"], row["rollout/kl"]) == pytest.approx((1, 0), abs=1e-4)
 

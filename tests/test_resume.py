@@ -77,6 +77,14 @@ def test_each_step_under_another_layout_and_exactly_under_the_same(models, unbro
         assert results(tmp_path / name) == [pytest.approx(row, abs=1e-5, rel=1e-5) for row in results(unbroken(name))]
 
 
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16-mixed", torch.bfloat16), ("32-true", torch.float32)])
+def test_the_trainers_precision_is_the_models_and_the_exports(precision, dtype, models, tmp_path):
+    algorithm = jobs.fit(case("ppo", models, trainer={"precision": precision}, optim={"lr": 0}), tmp_path)
+    assert {parameter.dtype for parameter in algorithm.policy.stage.parameters()} == {dtype}
+    assert {x.dtype for x in load_file(tmp_path / "export/model.safetensors").values()} == {dtype}
+    assert [row["train/ratio"] for row in jobs.metrics(tmp_path)[1:]] == pytest.approx([1] * 3, abs=1e-4)
+
+
 def test_a_reward_that_uses_global_randomness_resumes_exactly(models, tmp_path):
     job = case("rloo", models, reward_fn=lambda outputs: [random.random() + torch.rand(()).item() for _ in outputs])
     for folder, preempt in (("whole", None), ("broken", 2), ("broken", None)):

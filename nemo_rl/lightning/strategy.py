@@ -60,10 +60,12 @@ class MegatronStrategy(DDPStrategy):
     @precision_plugin.setter
     def precision_plugin(self, plugin: Precision | None) -> None:
         """The precision selects Megatron's dtype. Lightning casts nothing."""
-        self._precision_plugin = Precision()
-        self._precision_plugin.precision = plugin.precision if plugin else "32-true"
-        if self._precision_plugin.precision not in _DTYPES:
-            raise UserError(f"trainer.precision={self._precision_plugin.precision}: use {' or '.join(_DTYPES)}")
+        self._precision_plugin = None  # while a strategy has a plugin, Lightning ignores the trainer's precision
+        if plugin:
+            if plugin.precision not in _DTYPES:
+                raise UserError(f"trainer.precision={plugin.precision}: use {' or '.join(_DTYPES)}")
+            self._precision_plugin = Precision()
+            self._precision_plugin.precision = plugin.precision
 
     @property
     def dtype(self) -> torch.dtype:
