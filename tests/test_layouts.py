@@ -35,6 +35,8 @@ def trained(models, tmp_path_factory):
     def launch(devices):
         layouts = {layout: parallel for layout, (count, parallel) in LAYOUTS.items() if count == devices}
         work = [(case(n, models, parallel=p), home / layout / n) for layout, p in layouts.items() for n in CASES]
+        still = {"trainer": {"precision": "bf16-mixed"}, "optim": {"lr": 0}}
+        work += [(case("ppo", models, parallel=p, **still), home / layout / "bf16") for layout, p in layouts.items()]
         try:
             return jobs.launch(work, devices, home)
         except AssertionError as failure:  # kept, so that the launch is not tried again for each test
@@ -54,6 +56,12 @@ def trained(models, tmp_path_factory):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_training_equals_the_dense_version(layout, name, trained, expected):
     assert_matches(trained(name, layout), expected(name))
+
+
+@pytest.mark.parametrize("layout", list(LAYOUTS)[1:])
+def test_in_bf16_a_rate_of_zero_keeps_the_ratio_at_one(layout, trained):
+    for row in jobs.metrics(trained("bf16", layout))[1:]:
+        assert (row["train/ratio"], row["rollout/kl"]) == pytest.approx((1, 0), abs=1e-4)
 
 
 def assert_matches(folder, want):

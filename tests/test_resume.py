@@ -56,6 +56,13 @@ def test_a_resumed_run_is_exactly_the_unbroken_one(name, models, unbroken, tmp_p
     assert results(tmp_path) == results(unbroken(name))
 
 
+@pytest.mark.parametrize("name", ["ilql_tied", "ppo_lora_top"])
+def test_bf16_resumes_exactly(name, models, tmp_path):
+    for folder, preempt in (("whole", None), ("broken", 1), ("broken", None)):
+        jobs.fit(case(name, models, trainer={"precision": "bf16-mixed"}, preempt=preempt), tmp_path / folder)
+    torch.testing.assert_close(jobs.saved(tmp_path / "broken", 3), jobs.saved(tmp_path / "whole", 3), atol=0, rtol=0)
+
+
 def test_each_step_under_another_layout_and_exactly_under_the_same(models, unbroken, tmp_path):
     """Each leg ends with a signal to one rank alone, in its backward pass."""
     layouts = [{"pipeline": 2}, {"tensor": 2, "sequence": True}, {}]

@@ -212,7 +212,8 @@ class Stage(GPTModel):
             x = tensor_parallel.gather_from_sequence_parallel_region(
                 x, tensor_parallel_output_grad=False, group=self.topology.tensor.group
             )
-        x = x.index_select(0, pack.states)
+        # Replies share a state. Each device has its own form whose backward pass adds theirs in a fixed order.
+        x = x.index_select(0, pack.states) if x.is_cpu else x[pack.states]
         values = self.heads.read(x, pack.chosen)
         if self.blueprint.language:
             _, values["logprobs"], entropy = self.vocabulary.reduce(
