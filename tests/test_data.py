@@ -148,6 +148,14 @@ def test_text_stays_text_however_the_file_was_saved(name, encoding, newline, tmp
     assert [record for _, record in files.read(path, "train")] == ROWS
 
 
+def test_reading_a_local_file_sends_nothing_out(tmp_path, monkeypatch):
+    sessions = []
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", True)
+    monkeypatch.setattr(datasets.load, "get_session", lambda: sessions.append(None))
+    assert len(files.read(tiny.write_jsonl(tmp_path / "a.jsonl", ROWS), "train")) == len(ROWS)
+    assert sessions == []
+
+
 def test_parquet_and_patterns(tmp_path):
     for number in (1, 0):
         datasets.Dataset.from_list(ROWS[number::2]).to_parquet(tmp_path / f"{number}.parquet")

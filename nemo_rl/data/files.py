@@ -46,6 +46,7 @@ def read(name: str, split: str) -> list[Record]:
 def _records(name: str, split: str) -> list[Record]:
     import datasets
 
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or reading even a local file is reported to a server
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     path = Path(name)
