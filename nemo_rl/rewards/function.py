@@ -56,9 +56,9 @@ class Function:
         columns = dict.fromkeys(name for sample in samples for name in sample.row.extra)
         offered = {name: [sample.row.extra.get(name) for sample in samples] for name in columns} | {
             "prompts": [sample.row.prompt for sample in samples],
-            "outputs": [sample.output for sample in samples],
-            "completions": [sample.output for sample in samples],
-            "samples": [sample.text for sample in samples],
+            "outputs": _Texts(sample.output for sample in samples),
+            "completions": _Texts(sample.output for sample in samples),
+            "samples": _Texts(sample.text for sample in samples),
             "completion_ids": [sample.tokens for sample in samples],
             "tokenizer": tokenizer,
         }
@@ -77,9 +77,11 @@ class Function:
             with _deadline(self._timeout, f"{late} on {len(samples)} samples, the first being {samples[0]}"):
                 return self._function(**arguments)
         except _Late as error:
-            raise UserError(f"{late} {_where(error, samples)}") from None
+            raise UserError(f"{late} {_where(error, samples, arguments)}") from None
         except (Exception, SystemExit) as error:
-            raise UserError(f"{self._label} raised {type(error).__name__}: {error} {_where(error, samples)}") from error
+            raise UserError(
+                f"{self._label} raised {type(error).__name__}: {error} {_where(error, samples, arguments)}"
+            ) from error
 
     def _numbers(self, values: Any, samples: Sequence[Sample]) -> Scores:
         values = values.tolist() if hasattr(values, "tolist") else values
@@ -102,17 +104,26 @@ def _finite(value: Any) -> bool:
         return False
 
 
-def _where(error: BaseException, samples: Sequence[Sample]) -> str:
-    """The function's line that failed, and the sample whose text it held then. Nothing is run again."""
-    frames = [
-        (frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_globals is not globals()
-    ]
-    ours = [(frame, line) for frame, line in frames if frame.f_code.co_filename == frames[0][0].f_code.co_filename]
-    place = f"(at {ours[-1][0].f_code.co_filename}:{ours[-1][1]}) " if ours else ""
-    held = {id(value) for frame, _ in frames for value in frame.f_locals.values()}
-    for sample in samples:
-        if id(sample.output) in held or id(sample.text) in held:
-            return f"{place}on {sample}"
+class _Texts(list[str]):
+    """A list that knows which item a loop over it has reached, so that a fault can name its sample."""
+
+    reached: int | None = None
+
+    def __iter__(self) -> Iterator[str]:
+        for number, text in enumerate(super().__iter__()):
+            self.reached = number
+            yield text
+        self.reached = None
+
+
+def _where(error: BaseException, samples: Sequence[Sample], arguments: Mapping[str, Any]) -> str:
+    """The function's line that failed, and the sample that it was working on. Nothing is run again."""
+    lines = [line for line in traceback.extract_tb(error.__traceback__) if line.filename != __file__]
+    own = [line for line in lines if line.filename == lines[0].filename]
+    place = f"(at {own[-1].filename}:{own[-1].lineno}) " if own else ""
+    for texts in arguments.values():
+        if isinstance(texts, _Texts) and texts.reached is not None and len(texts) == len(samples):
+            return f"{place}on {samples[texts.reached]}"
     return f"{place}on {len(samples)} samples, the first being {samples[0]}"
 
 
