@@ -6,6 +6,7 @@ Shapes: B episodes; A, the most tokens that the policy chose in any of them.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +23,7 @@ class Episode:
     reward: float | None = None
     row: int = 0
     sampled: np.ndarray | None = None  # the sampler's log-probs, for a rollout
+    rival: bool = False  # the rejected answer of a pair, which stays behind the chosen one
 
     @classmethod
     def of(cls, prompt: np.ndarray | Sequence[int], reply: np.ndarray | Sequence[int], **about: Any) -> Self:
@@ -49,14 +51,14 @@ class Batch:
     episodes: Sequence[Episode]
     mask: Tensor  # [B, A]
     total_tokens: int
-    total_rows: int
+    total_rows: int  # a pair counts once
     columns: dict[str, Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(cls, episodes: Sequence[Episode]) -> Self:
         lengths = np.array([len(episode.actions) for episode in episodes])
         mask = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])
-        return cls(episodes, mask, int(lengths.sum()), len(episodes))
+        return cls(episodes, mask, int(lengths.sum()), sum(not episode.rival for episode in episodes))
 
     def __len__(self) -> int:
         return len(self.episodes)
@@ -83,7 +85,9 @@ class Batch:
 
     def split(self, parts: int) -> list[Self]:
         """At most `parts` updates of neighbouring episodes, even in size."""
-        return [self.take(rows.tolist()) for rows in np.array_split(range(len(self)), min(parts, len(self)))]
+        starts = [number for number, episode in enumerate(self.episodes) if not episode.rival]
+        cuts = [group[0] for group in np.array_split(starts, min(parts, len(starts)))]
+        return [self.take(range(start, end)) for start, end in pairwise([*cuts, len(self)])]
 
     def share(self, rows: Sequence[int], device: torch.device) -> Self:
         """Some of the episodes, as a micro-batch of this update."""
@@ -102,6 +106,13 @@ class Batch:
 
     def row_sum(self, values: Tensor) -> Tensor:
         return torch.where(self.mask, values, 0).sum(1)
+
+    def row_average(self, values: Tensor) -> Tensor:
+        return self.row_sum(values) / self.mask.sum(1)
+
+    def sides(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Of a batch of pairs: the values of the chosen answers, and those of the rejected ones."""
+        return values[0::2], values[1::2]
 
     def token_mean(self, values: Tensor) -> Tensor:
         return self.row_sum(values).sum() / self.total_tokens

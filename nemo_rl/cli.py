@@ -1,10 +1,14 @@
 """nemo-rl COMMAND key=value ...
 
-  train    train a model:       algorithm=ilql model.path=MODEL data.train=FILE run.dir=FOLDER
-  eval     evaluate, no more:   algorithm=ilql model.path=FOLDER/export data.eval=FILE reward.fn=file.py:name
-  export   export a checkpoint: checkpoint=FOLDER/checkpoints/step_N output=FOLDER [model.path=BASE]
+  train      algorithm=dpo model.path=MODEL data.train=FILE run.dir=RUN
+  plan       the same keys, and plan.device=h100: memory, steps and layouts, with no GPU or weights
+  eval       checkpoint=RUN, or model.path=EXPORT; any setting of the run may be changed
+  generate   checkpoint=RUN, or model.path=EXPORT; [prompts=FILE] [output=FILE] [chat=false]
+  export     checkpoint=RUN output=FOLDER [merged=false] [model.path=BASE]
+  report     RUN [RUN ...] [output=FILE.html]
 
-Presets: task=randomwalks|sentiment|arithmetic, parallel=tp2_pp2 and others.
+Algorithms: sft reward dpo ipo cpo simpo orpo kto gkd ilql ppo grpo rloo rft
+Presets: task=randomwalks|sentiment|arithmetic, parallel=auto|tp2_pp2|...
 docs/settings.md lists every key.
 """
 
@@ -27,14 +31,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(__doc__)
         return
     try:
-        if command not in ("train", "eval", "export"):
-            raise UserError(f"unknown command {command}: use train, eval or export")
-        if command == "export":
-            return _export(overrides)
-        values = compose([*overrides, "trainer.max_steps=0"] if command == "eval" else overrides)
-        from nemo_rl.api import run
-
-        run(values)
+        if command not in _COMMANDS:
+            raise UserError(f"unknown command {command}: use one of {', '.join(_COMMANDS)}")
+        _COMMANDS[command](overrides)
     except Exception as error:
         # Until the ranks are joined each finds the same fault, so one on each node tells it.
         local = (os.environ.get(name) for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"))
@@ -92,11 +91,64 @@ def _pairs(overrides: Sequence[str]) -> dict[str, str]:
     return {key.lstrip("+"): value for key, _, value in (override.partition("=") for override in overrides)}
 
 
-def _export(overrides: Sequence[str]) -> None:
-    from nemo_rl.models.export import export_to
+def _checked(overrides: Sequence[str], *own: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings, checked as far as is quick, and apart from them the keys that a command has of its `own`."""
+    from nemo_rl.config import check
 
     given = _pairs(overrides)
-    if not {"checkpoint", "output"} <= given.keys() <= {"checkpoint", "output", "model.path"}:
-        raise UserError("export takes checkpoint=FOLDER and output=FOLDER, and model.path if the base model has moved")
-    export_to(Path(given["checkpoint"]), Path(given["output"]), given.get("model.path"))
-    print(f"Exported {given['checkpoint']} to {given['output']}")
+    values = compose([f"{key}={value}" for key, value in given.items() if key not in own])
+    check(values)
+    return values, {key: given[key] for key in own if key in given}
+
+
+def _train(overrides: Sequence[str]) -> None:
+    values, _ = _checked(overrides)
+    from nemo_rl.api import run
+
+    run(values)
+
+
+def _plan(overrides: Sequence[str]) -> None:
+    values, _ = _checked(overrides)
+    from nemo_rl.job import Job
+
+    with signals.obeying():
+        Job(values, planning=True).plan()
+
+
+def _eval(overrides: Sequence[str]) -> None:
+    values, own = _checked(overrides, "checkpoint")
+    from nemo_rl.inference import evaluate
+
+    evaluate(values, own.get("checkpoint"))
+
+
+def _generate(overrides: Sequence[str]) -> None:
+    values, own = _checked(overrides, "checkpoint", "prompts", "output", "chat")
+    from nemo_rl.inference import generate
+
+    generate(values, own.pop("checkpoint", None), own)
+
+
+def _export(overrides: Sequence[str]) -> None:
+    from nemo_rl.models.export import ExportSettings, export_to
+
+    given = _pairs(overrides)
+    model = {"model": {"path": given.pop("model.path")}} if "model.path" in given else {}
+    settings = ExportSettings.parse(given | model)
+    print(f"Exported {export_to(settings)} to {settings.output}")
+
+
+def _report(arguments: Sequence[str]) -> None:
+    from nemo_rl.page import write_page
+
+    outputs = [
+        Path(argument.removeprefix("output=")).expanduser() for argument in arguments if argument.startswith("output=")
+    ]
+    runs = [Path(argument).expanduser() for argument in arguments if not argument.startswith("output=")]
+    output = outputs[-1] if outputs else (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    write_page(runs, output)
+    print(f"Wrote {output}")
+
+
+_COMMANDS = {"train": _train, "plan": _plan, "eval": _eval, "generate": _generate, "export": _export, "report": _report}

@@ -59,11 +59,15 @@ def show_table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def cell(value: Any) -> str:
-    """A value as short text with no control characters, which a model could use to drive the terminal."""
+    """A value as short, printable text."""
     if isinstance(value, float):
         return f"{value:.4g}"
     if isinstance(value, list):
         value = value[-1]["content"]
     text = "" if value is None else str(value)
-    text = text if len(text) <= _CELL_CHARACTERS else text[: _CELL_CHARACTERS - 1] + "…"
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return printable(text if len(text) <= _CELL_CHARACTERS else text[: _CELL_CHARACTERS - 1] + "…")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """With control characters written out, since a model could drive the terminal with them."""
+    return "".join(char if char.isprintable() or char in keep else repr(char)[1:-1] for char in text)

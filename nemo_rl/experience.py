@@ -100,7 +100,7 @@ def make_experience(
     Scoring runs on the minibatches that will be trained, so they can share their frozen layers.
     """
     batch = Batch.of(episodes).add(
-        rewards=torch.tensor([episode.reward for episode in episodes], dtype=torch.float64, device="cpu"),
+        rewards=torch.tensor([episode.reward or 0.0 for episode in episodes], dtype=torch.float64, device="cpu"),
         group=torch.tensor([episode.row for episode in episodes], device="cpu"),
     )
     if sampled := [episode.sampled for episode in episodes if episode.sampled is not None]:

@@ -7,14 +7,16 @@ written as if the whole batch sat on one device.
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Annotated, Literal, Protocol, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from nemo_rl.batch import Batch
+from nemo_rl.errors import UserError
+from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.settings import ModelSettings
 from nemo_rl.models.source import Source
 from nemo_rl.settings import Fraction, Settings
@@ -48,13 +50,26 @@ class Head:
     """A two-layer network on the final hidden state, whose output starts at zero.
 
     It gives one number, or with `vocabulary` one for each token. With `target` it has an fp32 copy,
-    `<name>_target`, that moves only in `Policy.move_targets`.
+    `<name>_target`, that moves only in `Policy.move_targets`. With no `width` it is instead the
+    linear score of a sequence classifier.
     """
 
     name: str
-    width: int
+    width: int | None
     vocabulary: bool = False
     target: bool = False
+
+
+SCORE_HEAD = Head("score", None)
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """A model to compare with, by the generalised Jensen-Shannon divergence: KL(teacher, student) at `beta` 0."""
+
+    source: Source
+    beta: float
+    temperature: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -70,6 +85,43 @@ class Blueprint:
     reference: bool = False
     entropy: bool = False
     temperature: float = 1.0
+    teacher: Teacher | None = None
+    vocabulary: int | None = None  # keeps only the first tokens, so that a teacher's line up with its student's
+
+    @classmethod
+    def frozen(cls, source: Source, **options: Any) -> Self:
+        """A forward-only policy."""
+        return cls(source, ModelSettings(path=source.path), OptimSettings(), trained=False, **options)
+
+    def changed(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    @property
+    def architecture(self) -> Architecture:
+        return replace(self.source.architecture, vocabulary=self.vocabulary or self.source.architecture.vocabulary)
+
+    def check(self, tensor: int, pipeline: int) -> None:
+        if self.language and self.source.classifier:
+            raise UserError(f"{self.source.label} is a classifier. It serves as reward.model, or for algorithm=reward.")
+        self.architecture.check_layout(tensor, pipeline)
+        if self.teacher:
+            self.teacher.source.architecture.check_layout(tensor, pipeline, "the teacher")
+        for head in self.heads:
+            if head.width and head.width % tensor:
+                raise UserError(f"parallel.tensor={tensor} does not divide algorithm.head_width={head.width}")
+
+    def usual_max_tokens(self, device: str) -> int:
+        """Enough to keep a GPU busy. A CPU needs far fewer, so there it is what keeps the logits near 384 MiB."""
+        products = 1 + sum(head.vocabulary for head in self.heads) + bool(self.teacher)
+        on_cpu = min(2048, max(512, (384 << 20) // (4 * products * self.architecture.vocabulary)))
+        return on_cpu if device == "cpu" else 8192
+
+    @property
+    def teacher_blueprint(self) -> "Blueprint | None":
+        if self.teacher is None:
+            return None
+        plan = self.frozen(self.teacher.source, vocabulary=self.architecture.vocabulary)
+        return replace(plan, model=plan.model.model_copy(update={"attention": self.model.attention}))
 
 
 class Output(dict[str, Tensor]):
@@ -77,6 +129,7 @@ class Output(dict[str, Tensor]):
 
     `logprobs`; `entropy` if asked for; each head under its name, a vocabulary head being read at
     the chosen token; and `<name>_logprobs`, the log-softmax of a trained vocabulary head there.
+    With a teacher, a loss gets `divergence` in the place of `logprobs`.
     """
 
 

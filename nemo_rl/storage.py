@@ -1,8 +1,29 @@
 """Files and folders that appear whole or not at all, even if the machine dies."""
 
+import atexit
+import hashlib
 import os
 import shutil
+import tempfile
+from contextlib import suppress
 from pathlib import Path
+
+
+def cache(kind: str) -> Path:
+    """A folder for what can be made again, beside Hugging Face's. In a read-only home it lasts for this process."""
+    from huggingface_hub import cached_assets_path
+
+    with suppress(OSError):
+        if os.access(folder := cached_assets_path("nemo-rl-trainer", kind), os.W_OK):
+            return folder
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def scratch(path: Path) -> Path:

@@ -1,6 +1,8 @@
 """The training runs that are repeated under every layout. A new algorithm joins with one line."""
 
+import dense
 import tiny
+from dense_offline import Offline
 
 from nemo_rl.settings import merge
 
@@ -27,6 +29,14 @@ _PPO = _ONLINE | {
 }
 _GROUPS = {"group_size": 4, "minibatches": 1, "epochs": 1}
 _GRPO = _ONLINE | {"name": "grpo", "algorithm": _GROUPS | {"clip": 0.05, "kl_weight": 0.1}}
+_OFFLINE = _BASE | {"train": tiny.answered(), "batch": {"size": 6, "max_tokens": 45}}  # step 3 starts an epoch
+
+
+def _offline(name, **algorithm):
+    return _OFFLINE | {"name": name, "algorithm": algorithm} | ({"eval": tiny.answered(3)} if name == "reward" else {})
+
+
+_GKD = _offline("gkd", teacher="teacher", beta=0.3, student_share=0.5, temperature=1.5)
 
 # Name: the algorithm, the model, and what differs.
 CASES = {
@@ -43,6 +53,21 @@ CASES = {
     "grpo_lora": (_GRPO, "llama", {"model": {"lora": "llama_adapter"}, "algorithm": {"minibatches": 2}}),
     "rloo": (_GRPO, "gpt2", {"name": "rloo", "algorithm": {"kl_weight": 0.0}}),
     "rft": (_ONLINE, "llama", {"name": "rft", "algorithm": _GROUPS}),
+    "grpo_reward_model": (_GRPO, "stablelm", {"reward": {"model": "scorer"}}),
+    "sft": (_offline("sft"), "qwen3", {}),
+    "reward": (_offline("reward", center_weight=0.1, label_smoothing=0.1), "llama_tied", {}),
+    "dpo": (_offline("dpo", beta=0.5, label_smoothing=0.2), "mistral", {}),
+    "ipo_lora": (_offline("ipo", beta=2.0), "llama", {"model": {"lora": "llama_adapter"}, "batch": {"size": 1}}),
+    "cpo": (_offline("cpo", beta=0.1, nll_weight=0.7), "gpt_neox", {}),
+    "simpo": (_offline("simpo", beta=2.0, margin=0.5, nll_weight=0.0), "gpt2", {"batch": {"max_tokens": 5}}),
+    "orpo": (_offline("orpo", beta=0.4), "qwen2", {}),
+    "kto": (_offline("kto", beta=0.3, desirable_weight=1.2, undesirable_weight=0.7), "llama", {}),
+    "gkd": (_GKD, "llama_tied", {}),
+    "gkd_forward": (
+        _GKD,
+        "gpt2",
+        {"algorithm": {"beta": 0.0, "student_share": 0.0}, "model": {"num_layers_unfrozen": 2}},
+    ),
 }
 
 
@@ -51,4 +76,11 @@ def case(name, models, /, **changes):
     made = merge(merge(base, {"model": {"path": models[model]}}), differences)
     if adapter := made["model"].get("lora"):
         made = merge(made, {"model": {"lora": {"rank": 3, "alpha": 6, "path": models[adapter]}}})
+    for group, key in (("algorithm", "teacher"), ("reward", "model")):
+        made = merge(made, {group: {key: models[other]}}) if (other := made.get(group, {}).get(key)) else made
     return merge(made, changes)
+
+
+def densely(job):
+    online = {"ppo": dense.PPO, "grpo": dense.GRPO, "rloo": dense.RLOO, "rft": dense.RFT}
+    return dense.ilql(job) if job["name"] == "ilql" else online.get(job["name"], Offline)(job)()

@@ -1,6 +1,14 @@
+import os
+import tempfile
+
 import pytest
-import tiny
-import torch
+
+# Before huggingface_hub reads it. Every test run starts with an empty cache, and leaves the user's alone.
+_CACHE = tempfile.TemporaryDirectory()
+os.environ |= {"HF_ASSETS_CACHE": _CACHE.name, "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+import tiny  # noqa: E402
+import torch  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -23,7 +31,11 @@ def models(tmp_path_factory):
             home / "tied", "llama", tie_word_embeddings=True, rope_parameters=llama3, head_dim=16
         ),
     }
+    made |= {name: tiny.save_model(home / name, name) for name in tiny.CONFIGS.keys() - made.keys()}
     return made | {
+        # Wider and shallower than its students, with a vocabulary that is padded further.
+        "teacher": tiny.save_model(home / "teacher", "gpt2", seed=3, n_embd=48, n_layer=3, vocab_size=70),
+        "scorer": tiny.save_model(home / "scorer", "qwen3", classifier=True, max_position_embeddings=128),
         "gpt2_adapter": tiny.save_adapter(home / "gpt2_adapter", made["gpt2"]),
         "llama_adapter": tiny.save_adapter(home / "llama_adapter", made["llama"]),
         "llama_top_adapter": tiny.save_adapter(home / "llama_top_adapter", made["llama"], layers=[2, 3, 4]),

@@ -9,7 +9,7 @@ import numpy as np
 import tiny
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 
 def encode(text):
@@ -48,6 +48,8 @@ class Model:
             self.lm.lm_head.requires_grad_(False)
         self.heads = {name: x.clone().requires_grad_("_target" not in name) for name, x in heads.items()}
         named = {name.replace(".default", ""): x for name, x in self.lm.named_parameters()} | self.heads
+        if self.lm.config.model_type == "gpt_neox":  # whose files have another name than its modules
+            named["embed_out.weight"] = named.pop("lm_head.weight")
         self.trained = {name: x for name, x in named.items() if x.requires_grad}
         groups = [
             {
@@ -58,9 +60,11 @@ class Model:
         ]
         self.adam, self.optim = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=optim["eps"]), optim
 
-    def run(self, tokens):
+    def run(self, tokens, hidden=False):
         """Logits and a function that gives a head's output, at every position."""
         output = self.lm(torch.tensor([tokens]), output_hidden_states=True)
+        if hidden:
+            return output.hidden_states[-1][0]
 
         def head(name):
             w = {
@@ -186,6 +190,14 @@ class Online:
             prompts = [encode(p) for p in self.case["train"][(step - 1) * size : step * size] for _ in range(group)]
             replies = self.policy.sample(prompts, (0, 0, step), self.case["generation"])
             rewards = tiny.vowels(list(map(decode, replies)))
+            if path := self.case.get("reward", {}).get("model"):
+                judge = AutoModelForSequenceClassification.from_pretrained(path)
+                texts = [
+                    f"<s><turn>u\n{decode(p)}</s>\n<turn>a\n{decode(x)}</s>\n"
+                    for p, x in zip(prompts, replies, strict=True)
+                ]
+                scores = [judge(**tiny.tokenizer()(text, return_tensors="pt")).logits.item() for text in texts]
+                rewards = list(np.add(rewards, scores))
             episodes = [
                 {"prompt": p, "reply": x, "reward": r} for p, x, r in zip(prompts, replies, rewards, strict=True)
             ]
@@ -288,8 +300,3 @@ class RFT(Online):
 
     def losses(self, episodes):
         return {"policy": -torch.cat([self.logprobs(self.policy, e) for e in episodes]).mean()}
-
-
-def train(case):
-    online = {"ppo": PPO, "grpo": GRPO, "rloo": RLOO, "rft": RFT}
-    return ilql(case) if case["name"] == "ilql" else online[case["name"]](case)()

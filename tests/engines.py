@@ -1,12 +1,14 @@
 """A policy on one device, without a training loop around it."""
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from nemo_rl.batch import Batch, Episode
+from nemo_rl.lightning.settings import ParallelSettings
 from nemo_rl.mcore.policy import MegatronPolicy
 from nemo_rl.mcore.topology import start
 from nemo_rl.models.settings import ModelSettings
@@ -16,14 +18,25 @@ from nemo_rl.stopwatch import Stopwatch
 
 
 def build(path, device="cpu", dtype=torch.float32, max_tokens=4096, model=None, **blueprint):
+    plan = Blueprint(Source(path), ModelSettings(path=path, **model or {}), OptimSettings(), **blueprint)
+    return host(device, dtype, max_tokens).build_policy(plan)
+
+
+def host(device="cpu", dtype=torch.float32, max_tokens=4096):
     device, backend = (torch.device("cpu"), "gloo") if device == "cpu" else (torch.device("cuda", 0), "nccl")
     os.environ["RANK"] = "0"
     if dist.is_initialized() and dist.get_backend() != backend:
         dist.destroy_process_group()
     if not dist.is_initialized():
         dist.init_process_group(backend, rank=0, world_size=1, store=dist.HashStore())
-    plan = Blueprint(Source(path), ModelSettings(path=path, **model or {}), OptimSettings(), **blueprint)
-    return MegatronPolicy(plan, start(1, 1, False, device), dtype, max_tokens, 0, Stopwatch(device))
+    return SimpleNamespace(
+        root_device=device,
+        dtype=dtype,
+        parallel=ParallelSettings(),
+        build_policy=lambda plan: MegatronPolicy(
+            plan, start(1, 1, False, device), dtype, max_tokens, 0, Stopwatch(device)
+        ),
+    )
 
 
 def ids(*tokens):

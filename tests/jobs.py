@@ -13,6 +13,7 @@ from pytorch_lightning import Callback, Trainer
 from safetensors.torch import save_file
 
 import nemo_rl
+from nemo_rl.config import ALGORITHMS
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.models.tensors import TensorFiles, box_key
 
@@ -46,7 +47,7 @@ class Preempt(Callback):
 
 
 def fit(job, folder, devices=1, callbacks=()):
-    algorithm = getattr(nemo_rl, job["name"].upper())(
+    algorithm = getattr(nemo_rl, ALGORITHMS[job["name"]])(
         job["model"],
         reward_fn=job.get("reward_fn", tiny.vowels),
         optim=job.get("optim"),
@@ -57,12 +58,13 @@ def fit(job, folder, devices=1, callbacks=()):
     strategy = nemo_rl.MegatronStrategy(
         **job.get("parallel", {}), max_tokens=job["batch"].get("max_tokens"), run={"dir": folder, **job.get("run", {})}
     )
+    judges = [nemo_rl.WinRate(**job["judge"])] if "judge" in job else []
     trainer = Trainer(
         strategy=strategy,
         devices=devices,
         num_nodes=int(os.environ.get("NODES", "1")),
         logger=False,
-        callbacks=[KeepGradients(), Preempt(job.get("preempt")), *callbacks],
+        callbacks=[KeepGradients(), Preempt(job.get("preempt")), *callbacks, *judges],
         **{"accelerator": "cpu", "max_steps": 3, **job.get("trainer", {})},
     )
     data = nemo_rl.DataModule(
@@ -105,9 +107,10 @@ def metrics(folder):
 
 
 def results(folder):
-    """The metrics without the timings."""
+    """The metrics without the timings, and without the packing, which follows the layout."""
     return [
-        {k: v for k, v in row.items() if not k.startswith("time/") and "per_second" not in k} for row in metrics(folder)
+        {k: v for k, v in row.items() if not k.startswith(("time/", "batch/")) and "per_second" not in k}
+        for row in metrics(folder)
     ]
 
 

@@ -35,7 +35,8 @@ def names(group):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("task", names("task"))
 def test_every_algorithm_parses_with_every_task(algorithm, task):
-    kind, config = parse(cli.compose([f"algorithm={algorithm}", f"task={task}"]))
+    teacher = ["algorithm.teacher=other"] * (algorithm == "gkd")
+    kind, config = parse(cli.compose([f"algorithm={algorithm}", f"task={task}", *teacher]))
     assert (kind.__name__.lower(), config.task) == (algorithm, task)
 
 
@@ -58,7 +59,7 @@ def test_a_plus_changes_nothing_and_overrides_beat_presets():
 def test_the_manual_names_every_setting():
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     keys = {key for key in Config.dotted_keys() if not key.startswith(("generation.eval.", "data.columns."))}
-    keys |= {key for name in ALGORITHMS for key in getattr(nemo_rl, name.upper()).Settings.dotted_keys("algorithm")}
+    keys |= {key for name in ALGORITHMS.values() for key in getattr(nemo_rl, name).Settings.dotted_keys("algorithm")}
     assert {key for key in keys if f"`{key}`" not in manual} == set()
 
 
@@ -76,14 +77,17 @@ def test_the_manual_names_every_setting():
         ("parallel=tp2pp2", "tp2_pp2"),
         ("algorithm=dqn", "grpo, ilql"),
         ("parallel=tp2_pp2 trainer.devices=6", "multiple of 4 devices, but trainer.devices=6"),
-        ("parallel.tensor=5 trainer.devices=5", "12 attention heads. Use one of 1, 2, 3, 4, 6, 12"),
+        (
+            "parallel.tensor=5 trainer.devices=5",
+            "12 attention heads and 384 MLP units. Use one of 1, 2, 3, 4, 6, 8, 12",
+        ),
         ("parallel.pipeline=5 trainer.devices=5", "4 layers"),
         ("trainer.precision=16-mixed", "'bf16-mixed' or '32-true'"),
         ("trainer.max_time=soon", "DD:HH:MM:SS"),
         ("trainer.accelerator=hpu", "Intel's Gaudi software"),
         ("trainer.accelerator=gpu trainer.devices=99", "trainer.devices=99, but this process sees"),
         ("model.attention=flash trainer.accelerator=cpu", "model.attention=auto"),
-        ("model.path=./nowhere", "no such folder"),
+        ("model.path=./nowhere", "no such file or folder"),
         ("data.train=nowhere.jsonl", "no such file"),
         ("reward.fn=nowhere.py:f", "cannot import nowhere.py"),
         ("reward.fn=math:nothing", "defines no function"),

@@ -15,6 +15,7 @@ from torch.utils._device import _device_constructors
 from transformers import AutoModelForCausalLM
 
 import nemo_rl
+from nemo_rl import budgets
 from nemo_rl.batch import Batch, Episode
 from nemo_rl.mcore import vocabulary
 from nemo_rl.policy import Head, OptimSettings, Sampling
@@ -53,9 +54,9 @@ def test_padding_rows_of_the_vocabulary_do_not_count(tmp_path):
 
 @pytest.mark.parametrize("kept_bytes", [0, 4000, 1 << 30])
 def test_logits_in_chunks_kept_or_recomputed_give_the_dense_gradient(kept_bytes, models, monkeypatch):
-    monkeypatch.setattr(vocabulary, "CHUNK_BYTES", 2000)
+    monkeypatch.setattr(budgets, "CHUNK_BYTES", 2000)
     monkeypatch.setattr(vocabulary, "_CPU_BLOCK_BYTES", 700)
-    monkeypatch.setitem(vocabulary.KEPT_BYTES, "cpu", kept_bytes)
+    monkeypatch.setitem(budgets.KEPT_BYTES, "cpu", kept_bytes)
     words = engines.build(models["gpt2"]).stage.vocabulary
     torch.manual_seed(0)
     x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((50, 8), (words.share, 8), (words.share,)))

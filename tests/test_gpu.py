@@ -4,14 +4,13 @@ In fp32 the tolerances are those of the CPU. In bf16 the yardstick is how far Hu
 bf16 model is from its fp32 one.
 """
 
-import dense
 import engines
 import jobs
 import numpy as np
 import pytest
 import tiny
 import torch
-from cases import CASES, case
+from cases import CASES, case, densely
 from lightning_fabric.plugins.environments.lightning import find_free_network_port
 from test_layouts import LAYOUTS, assert_matches
 from transformers import AutoModelForCausalLM
@@ -43,7 +42,7 @@ def peers(path):
 @pytest.mark.parametrize("name", CASES)
 def test_fp32_training_equals_the_dense_version(name, models, tmp_path):
     jobs.fit(case(name, models, trainer={"accelerator": "cuda"}), tmp_path)
-    assert_matches(tmp_path, dense.train(case(name, models)))
+    assert_matches(tmp_path, densely(case(name, models)))
 
 
 @pytest.mark.parametrize("layout", ["dp2", "tp2_sp", "pp3", "tp2_pp2_dp2"])
@@ -57,7 +56,7 @@ def test_layouts_over_nccl_equal_the_dense_version(layout, models, tmp_path):
     work.append((case("ppo", models, parallel=parallel, trainer=BF16, optim={"lr": 0}), tmp_path / "bf16"))
     jobs.launch(work, 1, tmp_path, nodes)
     for name in names:
-        assert_matches(tmp_path / name, dense.train(case(name, models)))
+        assert_matches(tmp_path / name, densely(case(name, models)))
     for row in jobs.metrics(tmp_path / "bf16")[1:]:
         assert (row["train/ratio"], row["rollout/kl"]) == pytest.approx((1, 0), abs=1e-4)
 

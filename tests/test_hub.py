@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nemo_rl.batch import Batch
 from nemo_rl.data.codec import Codec
-from nemo_rl.data.files import numbered
 from nemo_rl.data.rows import Reader
+from nemo_rl.data.text import numbered
 from nemo_rl.models.source import Source
 from nemo_rl.policy import Sampling
 
@@ -23,8 +23,8 @@ PAIRS = [
 
 
 def episodes(path, records):
-    reader = Reader(Codec(Source(path)), prompts=False, episodes=True, max_length=999, reply_length=0, columns={})
-    return [row.episode for row in reader.read(numbered([record | {"reward": 0} for record in records], "rows"))]
+    reader = Reader(Codec(Source(path)), answers="plain")
+    return [row.episodes[0] for row in reader.all(numbered(records, "rows"))]
 
 
 @pytest.mark.parametrize("path", [GPT2, SMOL])

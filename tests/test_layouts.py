@@ -2,12 +2,11 @@
 
 from functools import cache
 
-import dense
 import jobs
 import pytest
 import tiny
 import torch
-from cases import CASES, case
+from cases import CASES, case, densely
 
 # Name: devices and the layout.
 LAYOUTS = {
@@ -24,7 +23,7 @@ TOLERANCE = 1e-5
 
 @pytest.fixture(scope="module")
 def expected(models):
-    return cache(lambda name: dense.train(case(name, models)))
+    return cache(lambda name: densely(case(name, models)))
 
 
 @pytest.fixture(scope="module")
@@ -69,4 +68,5 @@ def assert_matches(folder, want):
         assert {key: row[key] for key in wanted} == pytest.approx(wanted, abs=TOLERANCE, rel=TOLERANCE)
     torch.testing.assert_close(jobs.gradients(folder), want["grads"], atol=TOLERANCE, rtol=0)
     torch.testing.assert_close(jobs.saved(folder, 3, "/weight/"), want["weights"], atol=TOLERANCE, rtol=0)
-    assert [row["output"] for row in tiny.read_jsonl(folder / "completions/step_3.jsonl")] == want["outputs"]
+    rows = [row for path in folder.glob("completions/step_3.jsonl") for row in tiny.read_jsonl(path)]
+    assert [row["output"] for row in rows] == want["outputs"]

@@ -24,7 +24,7 @@ TEXTS = [*nemo_files.TEXT[:2], "two  spaces ", "a\nb", "café ﬁn 你", "a <ext
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *names: tmp_path / "cache")
+    monkeypatch.setattr("nemo_rl.storage.cache", lambda kind: tmp_path / "cache")
     (tmp_path / "cache").mkdir()
     return tmp_path / "cache"
 

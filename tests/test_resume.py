@@ -20,12 +20,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import nemo_rl
-from nemo_rl import cli, storage
+from nemo_rl import budgets, cli, storage
 from nemo_rl.errors import UserError
-from nemo_rl.models import tensors
 
 NAMES = ["ilql_tied", "ilql_lora_recomputed", "ppo", "ppo_lora_top", "ppo_critic"]
-SHUFFLED = {"data": {"shuffle": True}, "trainer": {"max_steps": 5}}  # an epoch has three steps
+NAMES += ["sft", "reward", "dpo", "ipo_lora", "cpo", "simpo", "orpo", "kto", "gkd"]
+SHUFFLED = {"data": {"shuffle": True}, "trainer": {"max_steps": 5}}  # an epoch has two or three steps
 
 
 def kept(folder):
@@ -213,7 +213,7 @@ def test_steps_that_are_not_finite_are_skipped_and_several_stop_the_run(models, 
 
 @pytest.mark.parametrize("name", ["ilql_frozen_recomputed", "ilql_lora_recomputed", "ppo_frozen", "grpo_lora"])
 def test_hugging_face_reads_the_export_as_the_trained_model(name, models, tmp_path, monkeypatch):
-    monkeypatch.setattr(tensors, "_FILE_BYTES", 100_000 if "ppo" in name else 1 << 30)
+    monkeypatch.setattr(budgets, "FILE_BYTES", 100_000 if "ppo" in name else 1 << 30)
     job, batch = case(name, models, generation={"temperature": 1}), engines.ragged(len(tiny.TOKENS))
     want = jobs.fit(job, tmp_path).policy.score([batch])["logprobs"][batch.mask]
     model, report = AutoModelForCausalLM.from_pretrained(tmp_path / "export", output_loading_info=True)

@@ -3,6 +3,7 @@
 import time
 from types import SimpleNamespace
 
+import engines
 import numpy as np
 import pytest
 import tiny
@@ -15,9 +16,7 @@ from nemo_rl.rewards.function import Sample
 from nemo_rl.rewards.panel import Panel, RewardSettings
 
 OUTPUTS = ["one", "a longer one", "bad", "", "five", "six"]
-SAMPLES = [
-    Sample(Row("say", "say", None, None, {"answer": n}), text, f"say{text}", [n]) for n, text in enumerate(OUTPUTS)
-]
+SAMPLES = [Sample(Row("say", "say", extra={"answer": n}), text, f"say{text}", [n]) for n, text in enumerate(OUTPUTS)]
 
 
 def policy(workers):
@@ -26,7 +25,7 @@ def policy(workers):
 
 def score(workers=1, group_size=1, **settings):
     panel = Panel(RewardSettings.parse(settings, "reward"))
-    panel.load(torch.device("cpu"), torch.float32)
+    panel.load(engines.host())
     return panel.score(policy(workers), SAMPLES, None, group_size)
 
 

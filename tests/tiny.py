@@ -1,12 +1,13 @@
 """Small models with a character tokenizer, and data for them. Nothing is downloaded."""
 
+import copy
 import json
 import random
 
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 TOKENS = ["<s>", "<turn>", "</s>", *"abcdefghijklmnopqrstuvwxyz0123456789 \n"]  # 41, an odd count
 EOS = 2
@@ -32,6 +33,18 @@ CONFIGS = {
         **SHARED,
     },
 }
+_LLAMA = CONFIGS["llama"]
+_SLIDING = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
+CONFIGS |= {
+    "gpt_neox": {name: x for name, x in _LLAMA.items() if name != "num_key_value_heads"}
+    | {"model_type": "gpt_neox", "rotary_pct": 0.5},
+    "mistral": _LLAMA | {"model_type": "mistral", "sliding_window": 6, "num_key_value_heads": 1},
+    "qwen2": _LLAMA | {"model_type": "qwen2", "rope_parameters": _YARN, "tie_word_embeddings": True} | _SLIDING,
+    # Two tensor ranks cut through a query head and a key head, as they do in SmolLM2.
+    "qwen3": _LLAMA | {"model_type": "qwen3", "head_dim": 6, "num_attention_heads": 9, "num_key_value_heads": 3},
+    "stablelm": _LLAMA | {"model_type": "stablelm", "partial_rotary_factor": 0.5, "use_qkv_bias": True},
+}
 
 
 def tokenizer(tokens=TOKENS, merges=()):
@@ -43,10 +56,13 @@ def tokenizer(tokens=TOKENS, merges=()):
     return made
 
 
-def save_model(folder, family, heads=0, seed=0, **changes):
+def save_model(folder, family, heads=0, seed=0, classifier=False, **changes):
     """Every tensor is random, norms and biases too, so that none can be misplaced unseen."""
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIGS[family] | changes))
+    config = AutoConfig.for_model(
+        **copy.deepcopy(CONFIGS[family]) | changes | ({"num_labels": 1} if classifier else {})
+    )
+    model = (AutoModelForSequenceClassification if classifier else AutoModelForCausalLM).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
@@ -104,6 +120,18 @@ def dialogues(count=18):
         turns += [word(rng, 1, 4), word(rng, 1, 6)] if number % 3 == 0 else []
         rows.append({"messages": turns, "reward": rng.uniform(-1, 3)})
     return rows
+
+
+def answered(count=12):
+    """Rows that serve every algorithm that learns from answers. Some share a prompt."""
+    rng = random.Random(2)
+    shared = word(rng, 7, 7)
+    rows = [{"prompt": shared if n % 4 == 0 else word(rng, 1, 12)} for n in range(count)]
+    return [
+        row
+        | {"completion": word(rng, 1, 14), "label": n % 3 > 0, "chosen": word(rng, 1, 14), "rejected": word(rng, 2, 9)}
+        for n, row in enumerate(rows)
+    ]
 
 
 def prompts(count=9):

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from os import PathLike
 from typing import Any, ClassVar
 
@@ -19,20 +20,21 @@ from torch import Tensor
 
 from nemo_rl.batch import Batch, Episode
 from nemo_rl.data.codec import Chat, Codec
-from nemo_rl.data.files import numbered
-from nemo_rl.data.rows import Reader, Row
+from nemo_rl.data.rows import Answers, Reader, Row
+from nemo_rl.data.store import Facts
+from nemo_rl.data.text import numbered
 from nemo_rl.errors import UserError
 from nemo_rl.experience import DecodingSettings, GenerationSettings, Rollouts, make_experience
 from nemo_rl.models.settings import ModelSettings
 from nemo_rl.models.source import Source
 from nemo_rl.policy import Blueprint, Head, OptimSettings, Output, Policy, Steer
 from nemo_rl.rewards.panel import Panel, RewardSettings, means
-from nemo_rl.settings import Settings, merge
+from nemo_rl.settings import Settings, flatten, merge
 
 Group = Mapping[str, Any]
 
 # Each use of randomness has its own stream, keyed by the seed, this number and the step.
-ROLLOUT_STREAM, EVALUATION_STREAM, ORDER_STREAM, DATA_STREAM = range(4)
+ROLLOUT_STREAM, EVALUATION_STREAM, ORDER_STREAM, DATA_STREAM, CHOICE_STREAM = range(5)
 _MAX_BAD_STEPS = 3
 
 
@@ -51,7 +53,8 @@ class Algorithm(LightningModule):
 
     Settings: ClassVar[type[Settings]] = Settings
     defaults: ClassVar[Group] = {}  # for the groups `optim` and `generation`
-    online: ClassVar[bool] = False
+    answers: ClassVar[Answers | None] = "scored"  # what it takes from the data; None for prompts alone
+    stands_alone: ClassVar[bool] = True  # whether its loss means anything on a model without its run
     decoding_settings: ClassVar[frozenset[str]] = frozenset()  # which do not change what is trained
     head_settings: ClassVar[frozenset[str]] = frozenset()  # if any, the heads are exported with these
     steer: Steer | None = None
@@ -75,22 +78,53 @@ class Algorithm(LightningModule):
         self.optim = OptimSettings.parse(groups["optim"], "optim")
         self.generation = GenerationSettings.parse(groups["generation"], "generation")
         self.reward = RewardSettings.parse({**(reward or {}), **functions}, "reward")
-        self.source = Source(self.model_settings.path)
+        self.source = Source(self.model_settings.path, self.model_settings.chat_template)
         stored = {name: x for name, x in self.source.head_settings.items() if name in self.head_settings}
         self.settings: Any = self.Settings.parse(stored | settings, "algorithm")
-        self.codec, self.panel = Codec(self.source), Panel(self.reward)
+        self.panel = Panel(self.reward)
         self.policies: dict[str, Policy] = {}
         self.state: dict[str, float] = {"bad_steps": 0}  # what a checkpoint keeps besides tensors
+        self.memo: dict[str, Tensor] = {}  # host tensors that it keeps too, the same on every rank
         self.metrics: dict[str, float] = {}  # of the step in progress
+
+    @cached_property
+    def codec(self) -> Codec:
+        return Codec(self.source)
+
+    def check_layout(self, tensor: int, pipeline: int) -> None:
+        for plan in self.blueprints().values():
+            plan.check(tensor, pipeline)
+
+    def check_training(self) -> None:
+        """Refuse settings that can evaluate but not train."""
 
     def heads(self) -> tuple[Head, ...]:
         return ()
 
+    def blueprint(self) -> Blueprint:
+        return Blueprint(self.source, self.model_settings, self.optim, self.heads())
+
     def blueprints(self) -> dict[str, Blueprint]:
-        return {"policy": Blueprint(self.source, self.model_settings, self.optim, self.heads())}
+        return {"policy": self.blueprint()}
+
+    @property
+    def samples(self) -> bool:
+        """Whether training needs the model's own replies."""
+        return not self.answers
+
+    def reader(self) -> Reader:
+        """For the training rows."""
+        return Reader(self.codec, self.samples, self.answers, reply_length=self.generation.max_new_tokens)
+
+    def identity(self) -> dict[str, Any]:
+        """Its settings that a resume may not change."""
+        values = flatten(self.settings.model_dump(exclude=set(self.decoding_settings)), "algorithm.")
+        if self.samples:
+            values |= flatten(self.generation.model_dump(exclude={"eval", "max_cache_tokens"}), "generation.")
+        return values
 
     def collect(self, rows: Sequence[Row]) -> list[Episode]:
-        return [replace(row.episode, row=number) for number, row in enumerate(rows) if row.episode]
+        return [episode for row in rows for episode in row.episodes]
 
     def experience(self, episodes: Sequence[Episode]) -> Batch:
         return make_experience(episodes)
@@ -124,6 +158,15 @@ class Algorithm(LightningModule):
         return self.trainer.strategy
 
     @property
+    def data(self) -> Facts:
+        return self.trainer.datamodule.facts  # type: ignore[attr-defined]
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a row may have."""
+        return self.source.architecture.context
+
+    @property
     def step(self) -> int:
         """The step in progress, counted from 1."""
         return self.trainer.global_step + 1
@@ -133,9 +176,11 @@ class Algorithm(LightningModule):
             raise UserError(f"{type(self).__name__} needs Trainer(strategy=nemo_rl.MegatronStrategy(...))")
         if self.policies:
             raise UserError("this module has been fitted. Make a new one; with the same run.dir it resumes.")
+        if self.host.steps:
+            self.check_training()
         for name, plan in self.blueprints().items():
             self.policies[name] = self.host.build_policy(replace(plan, trained=self.host.steps > 0))
-        self.panel.load(self.host.root_device, self.host.dtype)
+        self.panel.load(self.host)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return _Step()
@@ -173,27 +218,14 @@ class Algorithm(LightningModule):
         epochs, minibatches = self.passes
         random = np.random.default_rng([self.host.seed, ORDER_STREAM, self.step])
         with ExitStack() as stack:
-            for policy in self.policies.values() if self.online else ():
+            for policy in self.policies.values() if not self.answers else ():
                 stack.enter_context(policy.reusing())
             parts = self.prepare(self.experience(episodes)).split(minibatches)
             return [self.update(parts[n], lr) for _ in range(epochs) for n in random.permutation(len(parts))]
 
-    def evaluate(self, rows: Sequence[Row]) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        """Metrics, and a reply to each row that has a prompt. Every evaluation draws the same noise."""
-        metrics: dict[str, float] = {}
-        completions = []
-        if episodes := [row.episode for row in rows if row.episode]:
-            metrics |= self.policy.evaluate(self.prepare(self.experience(episodes)), self.loss)
-        if prompted := [row for row in rows if row.prompt is not None]:
-            rollouts = self._reply(prompted, self.generation.evaluation)
-            rewards, scores = self.judge(rollouts)
-            measured = self.panel.measure(self.policy, rollouts.samples, self.codec.tokenizer)
-            metrics |= scores | means(measured)
-            completions = [
-                {"prompt": sample.row.prompt, "output": sample.output, "reward": reward, "finish": reply.finish}
-                for sample, reply, reward in zip(rollouts.samples, rollouts.replies, rewards, strict=True)
-            ]
-        return {f"eval/{name}": value for name, value in metrics.items()}, completions
+    def roll_out(self, rows: Sequence[Row]) -> Rollouts:
+        key = (self.host.seed, ROLLOUT_STREAM, self.step)
+        return Rollouts.draw(self.policy, self.codec, rows, self.generation, key)
 
     def judge(self, rollouts: Rollouts, group_size: int = 1) -> tuple[list[float | None], dict[str, float]]:
         """Each rollout's reward, and metrics of them all."""
@@ -205,12 +237,13 @@ class Algorithm(LightningModule):
     def generate(self, prompts: Sequence[str | Chat], **generation: Any) -> list[str]:
         """Replies of the trained policy, with any `generation.*` settings changed. Call it on every rank."""
         settings = DecodingSettings.parse(self.generation.evaluation.model_dump() | generation, "generation")
-        reader = Reader(self.codec, prompts=True, episodes=False, max_length=2**31, reply_length=0, columns={})
-        rows = [row for row in reader.read(numbered(prompts, "prompts")) if row]
-        return [sample.output for sample in self._reply(rows, settings).samples]
+        rows = Reader(self.codec, prompts=True).all(numbered(prompts, "prompts"))
+        return [sample.output for sample in self.reply(rows, settings).samples]
 
-    def _reply(self, rows: Sequence[Row], settings: DecodingSettings) -> Rollouts:
-        return Rollouts.draw(self.policy, self.codec, rows, settings, (self.host.seed, EVALUATION_STREAM), self.steer)
+    def reply(self, rows: Sequence[Row], settings: DecodingSettings, *turn: int) -> Rollouts:
+        """Every evaluation draws the same noise. Each `turn` has its own."""
+        key = (self.host.seed, EVALUATION_STREAM, *turn)
+        return Rollouts.draw(self.policy, self.codec, rows, settings, key, self.steer)
 
     def head_width(self) -> int:
         return self.settings.head_width or 2 * self.source.architecture.hidden

@@ -12,7 +12,7 @@ set and fall on an episode's last token.
 """
 
 import math
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -44,6 +44,7 @@ class ILQL(Algorithm):
     Settings = ILQLSettings
     settings: ILQLSettings
     defaults: ClassVar = {"generation": {"top_k": 20}}
+    stands_alone = False  # its rewards are standardised over the training data
     decoding_settings = frozenset({"beta"})
     head_settings = frozenset({"q_heads", "head_width", "beta"})
 
@@ -56,10 +57,9 @@ class ILQL(Algorithm):
         return Head("v", width), *(Head(name, width, vocabulary=True, target=True) for name in self._qs)
 
     def setup(self, stage: str) -> None:
-        data: Any = self.trainer.datamodule  # type: ignore[attr-defined]
-        mean, spread = data.reward_moments
+        mean, spread = self.data.reward_mean, self.data.reward_std
         self.state |= {"reward_mean": mean, "reward_std": spread or 1.0}
-        if data.size and not spread:
+        if self.data.size and not spread:
             console.say(f"warning: every training reward is {mean:g}, so ILQL can only imitate the data")
 
     def prepare(self, batch: Batch) -> Batch:

@@ -1,7 +1,6 @@
 """What online algorithms share: rollouts, rewards, and measures of how far the policy has moved."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,12 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from nemo_rl import console
-from nemo_rl.algorithms.base import ROLLOUT_STREAM, Algorithm
+from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.batch import Batch, Episode
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
-from nemo_rl.experience import GenerationSettings, Rollouts, make_experience
+from nemo_rl.experience import make_experience
 from nemo_rl.policy import Blueprint, Output
-from nemo_rl.rewards.panel import RewardSettings
 from nemo_rl.settings import Settings
 
 _MOSTLY_CUT = 0.9
@@ -28,28 +26,23 @@ class OnlineSettings(Settings):
     epochs: PositiveInt = 1
 
 
-def check_online(generation: GenerationSettings, reward: RewardSettings) -> None:
-    if not (reward.fn or reward.model):
-        raise UserError("online training needs a reward: set reward.fn=file.py:name or reward.model")
-    if generation.temperature == 0:
-        raise UserError(
-            "generation.temperature=0 cannot explore. For greedy evaluation set generation.eval.temperature=0."
-        )
-
-
 class OnlineAlgorithm(Algorithm):
     """`loss` can count on `old_logprobs`, and on `reference_logprobs` if `needs_reference`."""
 
     Settings = OnlineSettings
-    online = True
+    answers = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._warned = False
 
-    def setup(self, stage: str) -> None:
-        if self.host.steps:
-            check_online(self.generation, self.reward)
+    def check_training(self) -> None:
+        if not self.panel.weights:
+            raise UserError("online training needs a reward: set reward.fn=file.py:name or reward.model")
+        if self.generation.temperature == 0:
+            raise UserError(
+                "generation.temperature=0 cannot explore. For greedy evaluation set generation.eval.temperature=0."
+            )
 
     @property
     def needs_reference(self) -> bool:
@@ -59,19 +52,20 @@ class OnlineAlgorithm(Algorithm):
     def passes(self) -> tuple[int, int]:
         return self.settings.epochs, self.settings.minibatches
 
-    def blueprints(self) -> dict[str, Blueprint]:
-        plan = super().blueprints()["policy"]
+    def blueprint(self) -> Blueprint:
         temperature = self.generation.temperature
-        return {"policy": replace(plan, reference=self.needs_reference, entropy=True, temperature=temperature)}
+        return super().blueprint().changed(reference=self.needs_reference, entropy=True, temperature=temperature)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"reward": self.panel.weights, "reward.label": self.reward.label}
 
     def select(self, group: list[Episode]) -> list[Episode]:
         """The scored replies to one prompt that are trained on."""
         return group
 
     def collect(self, rows: Sequence[Row]) -> list[Episode]:
-        size, key = self.settings.group_size, (self.host.seed, ROLLOUT_STREAM, self.step)
-        repeated = [row for row in rows for _ in range(size)]
-        rollouts = Rollouts.draw(self.policy, self.codec, repeated, self.generation, key)
+        size = self.settings.group_size
+        rollouts = self.roll_out([row for row in rows for _ in range(size)])
         rewards, metrics = self.judge(rollouts, size)
         if scored := [reward for reward in rewards if reward is not None]:
             metrics["reward_std"] = float(np.std(scored))

@@ -7,7 +7,6 @@
 A reply that is cut at the length limit ends its episode like any other.
 """
 
-from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -57,10 +56,10 @@ class PPO(OnlineAlgorithm):
         return (Head("value", self.head_width()),)
 
     def blueprints(self) -> dict[str, Blueprint]:
-        plan = super().blueprints()["policy"]
+        plan = self.blueprint()
         if self.settings.critic == "shared":
             return {"policy": plan}
-        return {"policy": replace(plan, heads=()), "critic": replace(plan, language=False, reference=False)}
+        return {"policy": plan.changed(heads=()), "critic": plan.changed(language=False, reference=False)}
 
     def prepare(self, batch: Batch) -> Batch:
         s, values = self.settings, batch["old_value"]

@@ -1,94 +1,171 @@
-"""Records as rows: each is recognised by its columns, checked, and encoded."""
+"""Records as rows: the prompt and the episodes that an algorithm needs, within the length limit."""
 
-import hashlib
 import json
-import math
-import multiprocessing
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from nemo_rl.batch import Episode
-from nemo_rl.data.codec import Chat, Codec, Turns
-from nemo_rl.data.files import Record
+from nemo_rl.data import shapes
+from nemo_rl.data.codec import Chat, Codec, UnusableRow
+from nemo_rl.data.shapes import Said, Values
+from nemo_rl.data.text import Record
 from nemo_rl.errors import UserError
+
+Answers = Literal["plain", "scored", "labelled", "paired", "ranked"]
+"""What an algorithm learns from. `ranked` is `paired` with all that the template puts after an answer."""
+
+_ONE = "text, messages, or prompt and completion"
+_COLUMNS = {"plain": _ONE, "scored": f"reward with {_ONE}", "labelled": f"label with {_ONE}"}
 
 
 @dataclass(frozen=True)
 class Row:
-    prompt: str | Chat | None  # as it was given
-    prompt_text: str
-    prompt_ids: np.ndarray | None
-    episode: Episode | None
-    extra: dict[str, Any]  # the other columns, which reach reward functions
+    prompt: str | Chat | None = None  # as it was given
+    prompt_text: str = ""
+    prompt_ids: np.ndarray | None = None
+    episodes: tuple[Episode, ...] = ()
+    extra: dict[str, Any] = field(default_factory=dict)  # the other columns, which reach reward functions
+    chat: bool = False
+    notes: tuple[str, ...] = ()  # what the user should hear of, counted over all rows
+
+    @property
+    def content(self) -> bytes:
+        """What training sees of it. Checkpoints hold a hash of these bytes, so their form is fixed."""
+        parts = []
+        for episode in self.episodes or [None]:
+            arrays: Any = [self.prompt_ids] if episode is None else [episode.tokens, episode.chosen]
+            about = [episode and episode.reward, self.extra, [len(x) for x in arrays]]
+            parts += [json.dumps(about, sort_keys=True, default=str).encode(), *(x.tobytes() for x in arrays)]
+        return b"".join(parts)
 
 
 @dataclass(frozen=True)
 class Reader:
-    """Makes rows with a prompt to reply to, a scored episode, or whichever of the two a record has."""
+    """Makes rows with a prompt to reply to, with `answers` as episodes, or both. `lenient` takes either."""
 
     codec: Codec
-    prompts: bool
-    episodes: bool
-    max_length: int
-    reply_length: int
-    columns: Mapping[str, str]  # from our name to the file's
+    prompts: bool = False
+    answers: Answers | None = None
+    lenient: bool = False
+    max_length: int = 2**31
+    reply_length: int = 0
+    shorten: bool = False
+    as_chat: bool = False  # a prompt that is a string becomes a user's message
+    columns: Mapping[str, str] = field(default_factory=dict)  # from our name to the file's
 
-    def read(self, records: Sequence[Record], processes: int = 1) -> list[Row | None]:
-        """A row for each record, in order; None for one that is too long."""
-        if processes == 1:
-            return [self._row(record) for record in records]
-        # Forked workers inherit the reader, so nothing but records and rows is pickled.
-        with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _inherit, (self,)) as pool:
-            return list(pool.map(_inherited_row, records, chunksize=256))
-
-    def _row(self, record: Record) -> Row | None:
+    def read(self, record: Record) -> Row | str:
+        """The row, or the reason to leave it out."""
         place, values = record
         try:
-            return self._encode(self._columns(values))
+            return self._row(self._renamed(values))
+        except UnusableRow as reason:
+            return str(reason)
         except UserError as error:
             raise UserError(f"{place}: {error}") from None
 
-    def _columns(self, values: Any) -> dict[str, Any]:
+    def all(self, records: Iterable[Record]) -> list[Row]:
+        """For where no row may be left out."""
+        rows = []
+        for record in records:
+            if isinstance(row := self.read(record), str):
+                raise UserError(f"{record[0]} is among the rows that {row}")
+            rows.append(row)
+        return rows
+
+    def _renamed(self, values: Any) -> Values:
         if isinstance(values, str | list):
-            return {"prompt" if self.prompts else "text" if isinstance(values, str) else "messages": values}
+            column = "text" if isinstance(values, str) else "messages"
+            return {"prompt" if self.lenient or not self.answers else column: values}
         if not isinstance(values, Mapping):
             raise UserError(f"a row must be an object with columns, not {values!r:.60}")
         for ours, theirs in self.columns.items():
-            if theirs not in values and not self.prompts & self.episodes:
+            if theirs not in values and not (self.lenient and self.answers):
                 raise UserError(f"data.columns.{ours}={theirs}, but its columns are {list(values)}")
         return {**values, **{ours: values[theirs] for ours, theirs in self.columns.items() if theirs in values}}
 
-    def _encode(self, values: dict[str, Any]) -> Row | None:
-        turns = _turns(values)
-        prompt = _prompt(values, turns) if self.prompts else None
-        scored = turns and (values.get("reward") is not None or not self.prompts)
-        episode = self._episode(turns, values) if self.episodes and scored else None
-        if prompt is None and episode is None:
-            needs = ["prompt"] if self.prompts else []
-            needs += ["reward with text, messages, or prompt and completion"] if self.episodes else []
+    def _row(self, given: Values) -> Row:
+        values, templated = shapes.with_plain_names(given), self.codec.templated
+        if "text" in self.columns and values.get("text") is not None:
+            values = {name: value for name, value in values.items() if name != "instruction"}
+        answers = self._answers(values)
+        prompt = None
+        if self.prompts and answers:
+            prompt = answers[0][0].prompt
+        elif self.prompts:
+            prompt = shapes.prompt(values, templated) if values.get("completion") is None else None
+            if prompt is None and (said := shapes.answer(values, templated)):
+                prompt = said.prompt
+        found = [prompt is not None] * self.prompts + [bool(answers)] * bool(self.answers)
+        if not (any if self.lenient else all)(found):
+            needs = ["prompt"] * (self.prompts and prompt is None)
+            needs += [_COLUMNS.get(self.answers, "chosen and rejected")] if self.answers and not answers else []
             raise UserError(
-                f"it needs a value for {', or '.join(needs)}; its columns are {list(values)}. "
+                f"it needs a value for {', or '.join(needs)}; its columns are {list(given)}. "
                 "Rename one with data.columns.NAME=ITS_NAME."
             )
-        prompt_text, prompt_ids = ("", None) if prompt is None else self.codec.prompt(prompt)
-        if prompt_ids is not None and len(prompt_ids) + self.reply_length > self.max_length:
-            return None
-        if episode and len(episode.tokens) > self.max_length:
-            return None
-        extra = {name: value for name, value in values.items() if name != "prompt"} if self.prompts else {}
-        return Row(prompt, prompt_text, prompt_ids, episode, extra)
+        row = Row(chat=answers[0][0].is_chat if answers else isinstance(prompt, list))
+        if answers:
+            row = self._with_episodes(row, answers)
+        if prompt is not None:
+            row = self._with_prompt(row, prompt, {name: value for name, value in given.items() if name != "prompt"})
+        return row
 
-    def _episode(self, turns: list[Any], values: dict[str, Any]) -> Episode:
-        runs: Turns
-        if isinstance(turns[0], dict):
-            given = 1 if values.get("completion") is None else len(_messages(values["prompt"], "user"))
-            if all(turn["role"] != "assistant" for turn in turns[given:]):
+    def _answers(self, values: Values) -> list[tuple[Said, float | None]]:
+        kind, templated = self.answers, self.codec.templated
+        if kind in ("paired", "ranked") or (kind == "labelled" and values.get("label") is None):
+            if pair := shapes.pair(values, templated):
+                if pair[0] == pair[1]:
+                    raise UnusableRow("have two equal answers")
+                return [(pair[0], 1.0), (pair[1], 0.0)]
+            if kind != "labelled":
+                return []
+        if not (kind and (said := shapes.answer(values, templated))):
+            return []
+        if kind == "plain":
+            answered = not said.is_chat or any(turn["role"] == "assistant" for turn in said.turns)
+            return [(said, None)] if answered or not self.lenient else []
+        column, read = ("reward", shapes.reward) if kind == "scored" else ("label", shapes.label)
+        return [] if self.lenient and values.get(column) is None else [(said, read(values))]
+
+    def _with_episodes(self, row: Row, answers: list[tuple[Said, float | None]]) -> Row:
+        episodes = [self._episode(said, reward) for said, reward in answers]
+        if self.answers in ("paired", "ranked"):
+            episodes[1] = replace(episodes[1], rival=True)
+        lasts = [said.turns[-1]["content"] if said.is_chat else said.turns[-1] for said, _ in answers]
+        notes: tuple[str, ...] = () if all(text.strip() for text in lasts) else ("have an empty answer",)
+        if (excess := max(len(episode.tokens) for episode in episodes) - self.max_length) > 0:
+            if self.shorten and len(answers[0][0].turns) == 1:
+                cut, note = slice(self.max_length, None), f"lose their end to data.max_length={self.max_length}"
+            else:
+                cut, note = slice(1, 1 + excess), self._shortening(excess, len(episodes[0].prompt), "")
+            episodes = [replace(e, tokens=np.delete(e.tokens, cut), chosen=np.delete(e.chosen, cut)) for e in episodes]
+            notes += (note,)
+        return replace(row, episodes=tuple(episodes), notes=notes)
+
+    def _with_prompt(self, row: Row, prompt: str | Chat, extra: dict[str, Any]) -> Row:
+        chat = [{"role": "user", "content": prompt}] if self.as_chat and isinstance(prompt, str) else prompt
+        text, ids = self.codec.prompt(chat)
+        notes = set(row.notes)
+        if (excess := len(ids) + self.reply_length - self.max_length) > 0:
+            notes.add(self._shortening(excess, len(ids), f", with generation.max_new_tokens={self.reply_length}"))
+            ids = np.delete(ids, slice(1, 1 + excess))
+        return replace(row, prompt=prompt, prompt_text=text, prompt_ids=ids, extra=extra, notes=tuple(sorted(notes)))
+
+    def _shortening(self, excess: int, prompt: int, reply: str) -> str:
+        """A prompt keeps its first token, which may be BOS, and at least its last."""
+        if not self.shorten or excess > prompt - 2:
+            raise UnusableRow(f"are longer than data.max_length={self.max_length} tokens{reply}")
+        return f"lose the start of their prompt to data.max_length={self.max_length}"
+
+    def _episode(self, said: Said, reward: float | None) -> Episode:
+        turns = said.turns
+        if said.is_chat:
+            if all(turn["role"] != "assistant" for turn in turns[said.given :]):
                 raise UserError("its messages need an assistant turn, with something before it")
-            runs = self.codec.chat(turns, given)
+            runs = self.codec.chat(turns, said.given, whole=self.answers == "ranked")
         elif len(turns) == 1:
             runs = self.codec.text(turns[0])
         elif len(turns) % 2:
@@ -96,84 +173,4 @@ class Reader:
         else:
             runs = self.codec.dialogue(turns)
         tokens = np.array([token for ids, _ in runs for token in ids], np.int32)
-        chosen = np.repeat([chosen for _, chosen in runs], [len(ids) for ids, _ in runs])
-        return Episode(tokens, chosen, _reward(values))
-
-
-_reader: list[Reader] = []
-
-
-def _inherit(reader: Reader) -> None:
-    _reader.append(reader)
-
-
-def _inherited_row(record: Record) -> Row | None:
-    return _reader[0]._row(record)
-
-
-def _content(values: Mapping[str, Any], column: str) -> Any:
-    """A column's value, checked to be a string, chat messages, or for `messages` a list of strings."""
-    value = values.get(column)
-    if value is None or (isinstance(value, str) and column != "messages"):
-        return value
-    if isinstance(value, list | tuple) and value and column != "text":
-        if column == "messages" and all(isinstance(turn, str) for turn in value):
-            return list(value)
-        if all(
-            isinstance(turn, dict) and {type(turn.get("role")), type(turn.get("content"))} == {str} for turn in value
-        ):
-            return list(value)
-    kinds = {"text": "a string", "messages": "a list of messages with a role and content"}
-    raise UserError(f"{column} must be {kinds.get(column, 'a string or chat messages')}, not {value!r:.60}")
-
-
-def _turns(values: Mapping[str, Any]) -> list[Any]:
-    """What was said: chat messages, strings that alternate, or one document. Empty if there is no answer."""
-    prompt, completion = _content(values, "prompt"), values.get("completion")
-    if prompt is None or completion is None:
-        if completion is not None:
-            raise UserError("it has a completion but no prompt")
-        if messages := _content(values, "messages"):
-            return messages
-        return [] if prompt is not None or values.get("text") is None else [_content(values, "text")]
-    completion = _content(values, "completion")
-    if isinstance(prompt, str) and isinstance(completion, str):
-        return [prompt, completion]
-    return [*_messages(prompt, "user"), *_messages(completion, "assistant")]
-
-
-def _messages(value: str | Chat, role: str) -> Chat:
-    return [{"role": role, "content": value}] if isinstance(value, str) else value
-
-
-def _prompt(values: Mapping[str, Any], turns: list[Any]) -> str | Chat | None:
-    """All that comes before the last answer."""
-    if values.get("prompt") is not None and values.get("completion") is None:
-        return _content(values, "prompt")
-    if turns and isinstance(turns[0], dict):
-        return (turns[:-1] if turns[-1]["role"] == "assistant" else turns) or None
-    return "".join(turns[: len(turns) - 1 + len(turns) % 2]) if len(turns) > 1 else None
-
-
-def _reward(values: Mapping[str, Any]) -> float:
-    if "reward" not in values:
-        raise UserError(f"it has no reward; its columns are {list(values)}. Name one with data.columns.reward=...")
-    try:
-        reward = float(values["reward"])
-    except (TypeError, ValueError):
-        reward = math.nan
-    if not math.isfinite(reward) or "_" in str(values["reward"]):
-        raise UserError(f"reward must be a finite number such as 0.5, not {values['reward']!r:.60}")
-    return reward
-
-
-def fingerprint(rows: Sequence[Row]) -> str:
-    """A hash of what training sees of the rows, wherever they came from."""
-    digest = hashlib.sha256()
-    for row in rows:
-        episode = row.episode
-        arrays = [row.prompt_ids] if episode is None else [episode.tokens, episode.chosen]
-        about = [episode and episode.reward, row.extra, [len(x) for x in arrays if x is not None]]
-        digest.update(json.dumps(about, sort_keys=True, default=str).encode())
-        digest.update(b"".join(x.tobytes() for x in arrays if x is not None))
-    return digest.hexdigest()
+        return Episode(tokens, np.repeat([chosen for _, chosen in runs], [len(ids) for ids, _ in runs]), reward)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nemo_rl import storage
+from nemo_rl import budgets, storage
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.errors import UserError
 from nemo_rl.models.checkpoint import FORMAT, STATE_FILE, Checkpoint
@@ -38,11 +38,14 @@ def save(algorithm: Algorithm, step: int, run: dict[str, Any]) -> None:
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for name, policy in policies.items():
             yield from ((f"{name}/{box_key(box)}", box.view) for box in policy.state.owned())
+        if topology.world.first:
+            yield from ((f"memo/{name}", values) for name, values in algorithm.memo.items())
 
     def write() -> list[str]:
         staged.mkdir(parents=True, exist_ok=True)
         paths = (staged / f"rank_{topology.world.rank}_{number}.safetensors" for number in count())
-        written = sorted(set(write_tensors(tensors(), paths).values()))
+        size = budgets.HOST_CHECKPOINT_BYTES if topology.device.type == "cpu" else None
+        written = sorted(set(write_tensors(tensors(), paths, size).values()))
         for file in written:
             storage.sync(file)
         return [file.name for file in written]
@@ -76,6 +79,15 @@ def restore(algorithm: Algorithm, checkpoint: Checkpoint) -> None:
             lambda box, name=name: checkpoint.tensors.fill(box._replace(name=f"{name}/{box.name}")),
             checkpoint.state["updates"][name],
         )
+    algorithm.state |= checkpoint.state["algorithm"]
+    algorithm.memo |= {name: checkpoint.tensors.read(f"memo/{name}") for name in algorithm.memo}
+
+
+def load(algorithm: Algorithm, checkpoint: Checkpoint) -> None:
+    """The weights alone, for a policy that is not trained further."""
+    algorithm.host.topology.from_first(lambda: checkpoint.check_base(algorithm.source))
+    for name, policy in _engines(algorithm).items():
+        policy.load(checkpoint.tensors, f"{name}/weight/")
     algorithm.state |= checkpoint.state["algorithm"]
 
 

@@ -1,7 +1,9 @@
-"""The rows of each step. Rank 0 holds the data, and gives every rank the whole of each batch."""
+"""The rows of each step. Rank 0 reads them from disk, and gives every rank the whole of each batch."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from os import PathLike
 from typing import Any
 
@@ -10,10 +12,14 @@ from pytorch_lightning import LightningDataModule
 
 from nemo_rl import console
 from nemo_rl.algorithms.base import DATA_STREAM, Algorithm
-from nemo_rl.data import files
-from nemo_rl.data.rows import Reader, Row, fingerprint
+from nemo_rl.data import summary
+from nemo_rl.data.files import Records
+from nemo_rl.data.rows import Reader, Row
+from nemo_rl.data.settings import DataSettings
+from nemo_rl.data.store import Facts, Lengths, prepare
 from nemo_rl.errors import UserError
-from nemo_rl.lightning.settings import BatchSettings, DataSettings
+from nemo_rl.lightning.callbacks import WinRate
+from nemo_rl.lightning.settings import BatchSettings
 
 Data = str | PathLike[str] | Iterable[Any] | None
 
@@ -21,9 +27,10 @@ _SPARE_EVAL_ROWS = 64
 
 
 class DataModule(LightningDataModule):
-    """`train` and `eval` are each a file, or a list of records. The other `data.*` settings are keywords.
+    """`train` and `eval` are each a file, a folder, or a list of records. The other `data.*` settings are keywords.
 
     A record is a mapping of columns, or a bare prompt. Several files go in `train_files` and `eval_files`.
+    `spare_prompts` are evaluated if nothing else is there to reply to.
     """
 
     def __init__(
@@ -34,77 +41,105 @@ class DataModule(LightningDataModule):
         *,
         train_files: Iterable[str] = (),
         eval_files: Iterable[str] = (),
+        spare_prompts: Iterable[Any] = (),
         **settings: Any,
     ) -> None:
         super().__init__()
-        self._records: dict[str, list[files.Record]] = {}
-        for key, given, paths in (("train", train, train_files), ("eval", eval, eval_files)):
-            named = isinstance(given, str | PathLike)
-            settings[key] = [given, *paths] if named else list(paths)
-            if isinstance(given, Mapping):
+        given: dict[str, Any] = {}
+        for key, data, paths in (("train", train, train_files), ("eval", eval, eval_files)):
+            if isinstance(data, Mapping):
                 raise UserError(f"data.{key} must be a file or a list of rows, not a mapping")
-            self._records[key] = [] if named or given is None else files.numbered(given, f"data.{key}")  # type: ignore[arg-type]
+            named = isinstance(data, str | PathLike)
+            settings[key], given[key] = ([data, *paths], None) if named else (list(paths), data)
         self.settings = DataSettings.parse(settings, "data")
         self.batch_size = BatchSettings.parse({} if batch_size is None else {"size": batch_size}, "batch").size
-        self._files = {key: files.resolve(getattr(self.settings, key), f"data.{key}") for key in self._records}
-        self._rows: list[Row] = []
-        self._first_records: list[files.Record] = []
-        self.task_prompts: list[Any] = []
+        self._train, self._eval = (Records(f"data.{k}", getattr(self.settings, k), given[k]) for k in given)
+        self._spare = Records("the task's prompts", given=spare_prompts)
+        self._numbers = np.arange(0)  # of the stored rows that are trained on
+        if self.settings.holdout and self._eval:
+            raise UserError("data.holdout is for a run with no data.eval. Remove one of the two.")
+
+    @property
+    def has_training_rows(self) -> bool:
+        return bool(self._train)
 
     def setup(self, stage: str) -> None:
         trainer: Any = self.trainer
         self._host = host = trainer.strategy
-        summary = host.topology.from_first(lambda: self._load(trainer.lightning_module, trainer.max_steps != 0))
-        self.size, self.reward_moments, self.fingerprint, self.eval_rows = summary
-        limits = [trainer.max_steps, trainer.max_epochs * self.steps_per_epoch if trainer.max_epochs >= 0 else -1]
-        if max(limits) < 0:
+        judged = any(isinstance(callback, WinRate) for callback in trainer.callbacks)
+        purpose = (trainer.lightning_module, trainer.max_steps != 0, bool(host.checkpoint), judged)
+        self.facts, self.eval_rows = host.topology.from_first(lambda: self.load(*purpose))
+        host.steps = self.steps(trainer.max_steps, trainer.max_epochs)
+
+    def steps(self, max_steps: int, max_epochs: int) -> int:
+        """The length of the run. As in Lightning, -1 is no limit."""
+        limits = [max_steps] * (max_steps >= 0) + [max_epochs * self.steps_per_epoch] * (max_epochs >= 0)
+        if not limits:
             raise UserError("the learning rate's schedule needs an end: set trainer.max_steps or trainer.max_epochs")
-        host.steps = min(limit for limit in limits if limit >= 0)
+        return min(limits)
 
-    def _load(self, algorithm: Algorithm, training: bool) -> tuple[int, tuple[float, float], str, list[Row]]:
-        online, generation = algorithm.online, algorithm.generation
-        if training:
-            self._rows = self._read("train", self._reader(algorithm, online, not online, generation.max_new_tokens))
-            if not self._rows:
-                raise UserError("there is nothing to train on: data.train has no rows")
-        reader = self._reader(algorithm, True, not online and training, generation.evaluation.max_new_tokens)
-        held_out = self._read("eval", reader)
-        if not held_out and not (training or self.task_prompts):
+    def load(
+        self, algorithm: Algorithm, training: bool = True, restored: bool = False, judged: bool = False
+    ) -> tuple[Facts, list[Row]]:
+        """The facts, and the evaluation rows. `restored` is whether the model comes with its run's state."""
+        s, facts, held = self.settings, Facts(), None
+        max_length = min(s.max_length or algorithm.context, algorithm.context)
+        columns = s.columns.model_dump(exclude_none=True)
+        train = replace(algorithm.reader(), max_length=max_length, shorten=s.shorten, columns=columns)
+        evaluate = replace(
+            train,
+            prompts=algorithm.blueprint().language,
+            answers=algorithm.answers if training or restored or algorithm.stands_alone else None,
+            lenient=True,
+            reply_length=algorithm.generation.evaluation.max_new_tokens,
+        )
+        if training and not self._train:
+            raise UserError("there is nothing to train on: data.train has no rows")
+        if training or (s.holdout and self._train):
+            facts, held = self._load_training(train)
+        rows = []
+        if held or self._eval:
+            store = prepare(self._train if held else self._eval, evaluate, s.num_proc, held)
+            summary.account(store, "data.holdout" if held else "data.eval")
+            rows = [store[number] for number in range(len(store))]
+        if (algorithm.panel or judged) and evaluate.prompts and all(row.prompt is None for row in rows):
+            rows += self._spare_prompts(evaluate)
+        if not (rows or training):
             raise UserError("there is nothing to evaluate: data.eval has no rows")
-        if algorithm.panel and all(row.prompt is None for row in held_out):
-            held_out += self._spare_prompts(reader)
-        rewards = np.array([row.episode.reward for row in self._rows if row.episode] or [0.0])
-        moments = float(rewards.mean()), float(rewards.std()) if np.ptp(rewards) else 0.0
-        return len(self._rows), moments, fingerprint(self._rows), held_out
+        if s.eval_replies is not None:
+            for number in [number for number, row in enumerate(rows) if row.prompt is not None][s.eval_replies :]:
+                rows[number] = replace(rows[number], prompt=None)
+        return facts, rows
 
-    def _reader(self, algorithm: Algorithm, prompts: bool, episodes: bool, reply_length: int) -> Reader:
-        context = algorithm.source.architecture.context
-        max_length = min(self.settings.max_length or context, context)
-        columns = self.settings.columns.model_dump(exclude_none=True)
-        return Reader(algorithm.codec, prompts, episodes, max_length, reply_length, columns)
-
-    def _read(self, key: str, reader: Reader) -> list[Row]:
-        split = "train" if key == "train" else "test"
-        records = self._records[key] + [record for name in self._files[key] for record in files.read(name, split)]
-        if key == "train":
-            self._first_records = records[: 16 * _SPARE_EVAL_ROWS]
-        rows = [row for row in reader.read(records, self.settings.num_proc) if row]
-        if len(rows) < len(records):
-            room = f", with room for generation.max_new_tokens={reader.reply_length}," if reader.prompts else ""
-            cause = f"rows of data.{key}{room} are longer than data.max_length={reader.max_length} tokens"
-            if not rows:
-                raise UserError(f"all {len(records)} {cause}")
-            console.say(f"warning: {len(records) - len(rows)} of {len(records)} {cause}, and are left out")
-        return rows
+    def _load_training(self, reader: Reader) -> tuple[Facts, set[int] | None]:
+        """Also gives the numbers of the records that are held out."""
+        self.store = store = prepare(self._train, reader, self.settings.num_proc)
+        summary.account(store, "data.train")
+        kept, fingerprint, held = np.ones(len(store), bool), store.fingerprint, None
+        if share := self.settings.holdout:
+            # By the hash of the prompt, so that no prompt is on both sides, whatever the seed or the order.
+            hashes = np.sort(store.index["prompt"])
+            kept = store.index["prompt"] > hashes[max(1, round(share * len(store))) - 1]
+            if not kept.any():
+                raise UserError(f"data.holdout={share} leaves none of the {len(np.unique(hashes))} prompts to train on")
+            held = set(store.index["record"][~kept].tolist())
+            fingerprint = hashlib.sha256(fingerprint.encode() + kept.tobytes()).hexdigest()
+        self._numbers = np.flatnonzero(kept)
+        summary.show_row(store[self._numbers[0]], reader.codec)
+        rewards = store.index["reward"][kept]
+        spread = float(rewards.std()) if np.ptp(rewards) else 0.0
+        chat, sizes = 2 * store.chats > len(store), store.index["lengths"]
+        lengths = Lengths(*sizes[:, :3].mean(0).tolist(), int(sizes[:, 3].max()))  # type: ignore[call-arg]
+        return Facts(len(rewards), len(store), fingerprint, float(rewards.mean()), spread, chat, lengths), held
 
     def _spare_prompts(self, reader: Reader) -> list[Row]:
-        """For a reward or metric function, where `data.eval` gives it nothing to reply to."""
-        records = files.numbered(self.task_prompts, "the task's prompts") or self._first_records
-        rows = [row for row in reader.read(records) if row and row.prompt is not None]
-        distinct = list({row.prompt_text: replace(row, episode=None) for row in rows}.values())
+        """For a reward, a metric or a judge, where `data.eval` gives it nothing to reply to."""
+        rows = map(reader.read, self._spare or islice(self._train, 16 * _SPARE_EVAL_ROWS))
+        prompted = [row for row in rows if isinstance(row, Row) and row.prompt is not None]
+        distinct = list({row.prompt_text: replace(row, episodes=()) for row in prompted}.values())
         if not distinct:
-            raise UserError("a reward or metric function needs prompts to reply to: give data.eval a prompt column")
-        if self.task_prompts:
+            raise UserError("a reward, metric or judge needs prompts to reply to: give data.eval a prompt column")
+        if self._spare:
             return distinct
         console.say(f"data.eval has no prompts, so evaluation uses {len(distinct[:_SPARE_EVAL_ROWS])} from training.")
         return distinct[:_SPARE_EVAL_ROWS]
@@ -115,18 +150,18 @@ class DataModule(LightningDataModule):
     @property
     def steps_per_epoch(self) -> int:
         """The last may have fewer rows."""
-        return -(-self.size // self.batch_size)
+        return -(-self.facts.size // self.batch_size)
 
     def epoch(self) -> Iterator[list[Row]]:
         """The rest of the current epoch. The rows of a step depend only on the seed and its number."""
         assert self.trainer
         epoch, done = divmod(self.trainer.global_step, self.steps_per_epoch)
-        order = np.arange(len(self._rows))
+        order = self._numbers.copy()
         if self.settings.shuffle:
             np.random.default_rng([self._host.seed, DATA_STREAM, epoch]).shuffle(order)
         for step in range(done, self.steps_per_epoch):
             chosen = order[step * self.batch_size :][: self.batch_size]
-            yield self._host.topology.from_first(lambda: [self._rows[n] for n in chosen])  # noqa: B023
+            yield self._host.topology.from_first(lambda: [self.store[n] for n in chosen])  # noqa: B023
 
 
 class _Epoch:

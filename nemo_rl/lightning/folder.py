@@ -5,7 +5,6 @@ import fcntl
 import json
 import math
 import os
-import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,6 +14,9 @@ from typing import Any, Self
 
 from nemo_rl import storage
 from nemo_rl.errors import UserError
+from nemo_rl.models.checkpoint import saved_steps
+
+_TABLES = ("completions", "verdicts")
 
 
 class RunFolder:
@@ -37,8 +39,7 @@ class RunFolder:
 
     def steps(self) -> list[int]:
         """Those that have a checkpoint."""
-        names = [re.fullmatch(r"step_(\d+)", path.name) for path in self.checkpoints.glob("step_*")]
-        return sorted(int(match[1]) for match in names if match)
+        return saved_steps(self.checkpoints)
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step_{step}"
@@ -62,7 +63,7 @@ class RunFolder:
         kept = [line for line in lines if _step_of(line) <= step]
         if kept != lines:
             storage.write_text(self.metrics, "".join(kept))
-        for path in self.path.glob("completions/step_*.jsonl"):
+        for path in (path for table in _TABLES for path in self.path.glob(f"{table}/step_*.jsonl")):
             if int(path.stem.removeprefix("step_")) > step:
                 path.unlink()
 
@@ -71,9 +72,9 @@ class RunFolder:
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
 
-    def write_completions(self, step: int, rows: list[dict[str, Any]]) -> None:
+    def write_table(self, table: str, step: int, rows: list[dict[str, Any]]) -> None:
         text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-        storage.write_text(self.path / "completions" / f"step_{step}.jsonl", text)
+        storage.write_text(self.path / table / f"step_{step}.jsonl", text)
 
 
 def _step_of(line: str) -> float:

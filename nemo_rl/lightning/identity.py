@@ -7,16 +7,18 @@ from typing import Any
 
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.errors import UserError
+from nemo_rl.lightning.callbacks import Observer
 from nemo_rl.lightning.datamodule import DataModule
 from nemo_rl.models.adapter import WEIGHTS_FILE
-from nemo_rl.models.source import file_digest
 from nemo_rl.settings import flatten
+from nemo_rl.storage import file_digest
 
 _PACKAGES = ("nemo-rl-trainer", "torch", "megatron-core", "nemo_toolkit", "pytorch-lightning", "transformers")
 _CONTENTS = {
     "model.path": "the base model (model.path)",
     "model.lora.path": "the starting adapter (model.lora.path)",
     "data.train": "the training data (data.train, as encoded)",
+    "algorithm.teacher": "the teacher (algorithm.teacher)",
 }
 
 
@@ -38,6 +40,7 @@ def resolved_settings(algorithm: Algorithm, data: DataModule) -> dict[str, Any]:
             "optim": algorithm.optim.model_dump(),
             "generation": algorithm.generation.model_dump() | {"eval": algorithm.generation.evaluation.model_dump()},
             "reward": algorithm.reward.model_dump(),
+            **{o.group: o.settings.model_dump() for o in trainer.callbacks if isinstance(o, Observer)},  # type: ignore[attr-defined]
             "run": host.run.model_dump() | {"dir": str(host.folder.path)},
             "trainer": {
                 "accelerator": host.root_device.type,
@@ -64,19 +67,16 @@ def identity(algorithm: Algorithm, data: DataModule) -> dict[str, Any]:
     values = {
         "algorithm": type(algorithm).__name__,
         "model.path": algorithm.source.fingerprint(),
-        "data.train": data.fingerprint,
+        "data.train": data.facts.fingerprint,
         "data.shuffle": data.settings.shuffle,
         "batch.size": data.batch_size,
         "run.seed": algorithm.host.seed,
         "model.num_layers_unfrozen": model.num_layers_unfrozen,
         **flatten(model.lora.model_dump(), "model.lora."),
         "model.lora.path": model.lora.path and file_digest(Path(model.lora.path) / WEIGHTS_FILE),
-        **flatten(algorithm.settings.model_dump(exclude=set(algorithm.decoding_settings)), "algorithm."),
+        **algorithm.identity(),
         **flatten(algorithm.optim.model_dump(), "optim."),
     }
-    if algorithm.online:
-        values |= flatten(algorithm.generation.model_dump(exclude={"eval", "max_cache_tokens"}), "generation.")
-        values |= {"reward": algorithm.panel.weights, "reward.label": algorithm.reward.label}
     return _plain(values)
 
 

@@ -1,11 +1,24 @@
-"""The `parallel.*`, `data.*`, `batch.*` and `run.*` settings."""
+"""The settings of the devices, the batches and the run."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_rl.errors import UserError
-from nemo_rl.settings import Location, Settings, listed
+from nemo_rl.settings import Location, Settings
+
+# About what is usable of each.
+DEVICE_GIB = {
+    "a10": 22,
+    "l4": 22,
+    "a100-40": 39.4,
+    "l40s": 44.4,
+    "a100-80": 79.2,
+    "h100": 79.2,
+    "h200": 139.7,
+    "b200": 178.3,
+}
 
 
 class ParallelSettings(Settings):
@@ -23,26 +36,14 @@ class ParallelSettings(Settings):
             )
 
 
-class ColumnSettings(Settings):
-    text: str | None = None
-    prompt: str | None = None
-    completion: str | None = None
-    messages: str | None = None
-    reward: str | None = None
-
-
-class DataSettings(Settings):
-    train: Annotated[tuple[Location, ...], BeforeValidator(listed)] = ()
-    eval: Annotated[tuple[Location, ...], BeforeValidator(listed)] = ()
-    columns: ColumnSettings = ColumnSettings()
-    max_length: PositiveInt | None = None
-    num_proc: PositiveInt = 1
-    shuffle: bool = True
-
-
 class BatchSettings(Settings):
     size: PositiveInt = 32
     max_tokens: PositiveInt | None = None
+
+
+class CompletionSettings(Settings):
+    every: NonNegativeInt | None = None
+    rows: NonNegativeInt = 8
 
 
 class RunSettings(Settings):
@@ -54,3 +55,41 @@ class RunSettings(Settings):
     keep: PositiveInt = 2
     best: str | None = None
     best_mode: Literal["max", "min"] = "max"
+
+
+def _duration(text: str) -> str:
+    if not re.fullmatch(r"\d+:\d+:\d+:\d+", text):
+        raise ValueError("write it as DD:HH:MM:SS")
+    return text
+
+
+def _unless(sentinels: tuple[Any, ...]) -> BeforeValidator:
+    """Lightning's ways to say that a setting is left open."""
+    return BeforeValidator(lambda value: None if value in sentinels else value)
+
+
+class TrainerSettings(Settings):
+    accelerator: Literal["auto", "cpu", "gpu", "cuda", "hpu"] = "auto"
+    devices: Annotated[PositiveInt | None, _unless(("auto", -1))] = None
+    num_nodes: PositiveInt | None = None
+    precision: Literal["bf16-mixed", "32-true"] | None = None
+    max_steps: Annotated[NonNegativeInt | None, _unless((-1,))] = None
+    max_epochs: Annotated[PositiveInt | None, _unless((-1,))] = None
+    max_time: Annotated[str, AfterValidator(_duration)] | None = None
+
+    @property
+    def duration(self) -> dict[str, Any]:
+        """In Lightning's form. With no limit, a run is one epoch."""
+        steps = -1 if self.max_steps is None else self.max_steps
+        return {"max_steps": steps, "max_epochs": self.max_epochs or (1 if steps < 0 else -1)}
+
+
+def _device(name: str) -> str:
+    if name.lower() not in DEVICE_GIB:
+        raise ValueError(f"use one of {', '.join(DEVICE_GIB)}, or give plan.gib")
+    return name.lower()
+
+
+class PlanSettings(Settings):
+    device: Annotated[str, AfterValidator(_device)] | None = None
+    gib: PositiveFloat | None = None

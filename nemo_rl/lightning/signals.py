@@ -35,6 +35,17 @@ def listen() -> dict[int, Any]:
 
 
 @contextmanager
+def obeying() -> Iterator[None]:
+    """For work with nothing to save: a signal ends it at once."""
+    before = {number: signal.signal(number, signal.SIG_DFL) for number in SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
 def listening() -> Iterator[None]:
     before = listen()
     try:

@@ -25,6 +25,7 @@ from nemo_rl.lightning.placement import Placement, detect, place
 from nemo_rl.lightning.settings import BatchSettings, ParallelSettings, RunSettings
 from nemo_rl.lightning.spawn import spawn
 from nemo_rl.lightning.supervisor import Supervisor
+from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.policy import Blueprint, Policy
 from nemo_rl.stopwatch import Stopwatch
 
@@ -51,6 +52,7 @@ class MegatronStrategy(DDPStrategy):
         self.exit_code = 0
         self.task: str | None = None
         self.logger: str | None = None  # the name of one to make in the run folder, in place of the trainer's
+        self.checkpoint: Checkpoint | None = None  # to evaluate, in the place of the starting model
         self._running = False
 
     @property

@@ -4,6 +4,7 @@ import math
 import random
 import secrets
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,19 @@ from pytorch_lightning.callbacks import ModelCheckpoint, ModelSummary, ProgressB
 
 from nemo_rl import console, storage
 from nemo_rl.algorithms.base import Algorithm
+from nemo_rl.algorithms.evaluation import Evaluation
 from nemo_rl.errors import UserError
-from nemo_rl.lightning import checkpoints, signals
+from nemo_rl.lightning import checkpoints, machine, signals
+from nemo_rl.lightning.callbacks import LogCompletions, Observer
 from nemo_rl.lightning.datamodule import DataModule
 from nemo_rl.lightning.identity import check_same, identity, resolved_settings
 from nemo_rl.lightning.loggers import make_loggers
-from nemo_rl.lightning.report import Report
+from nemo_rl.lightning.progress import Progress
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.models.export import export, exported_step
+from nemo_rl.page import write_page
+from nemo_rl.planning import layouts
+from nemo_rl.planning.memory import Estimate, Layout, Machine
 from nemo_rl.settings import suggest
 
 
@@ -43,6 +49,8 @@ class Supervisor(Callback):
         limits = [timer.time_remaining() for timer in trainer.callbacks if isinstance(timer, Timer)]
         replaced = (ModelCheckpoint, ModelSummary, ProgressBar, Timer, cls)
         others = [callback for callback in trainer.callbacks if not isinstance(callback, replaced)]
+        if not any(isinstance(callback, LogCompletions) for callback in others):
+            others.insert(0, LogCompletions())
         trainer.callbacks = [cls(trainer, module, limits[0] if limits else None), *others]
         # Its SIGTERM handler starts a collective, which hangs ranks that are in another.
         trainer._signal_connector.register_signal_handlers = lambda: None
@@ -51,6 +59,9 @@ class Supervisor(Callback):
         if not isinstance(trainer.datamodule, DataModule):
             raise UserError("fit needs a nemo_rl.DataModule")
         self._data = trainer.datamodule
+        self._observers = [callback for callback in trainer.callbacks if isinstance(callback, Observer)]
+        if self._data.facts.size:
+            self._algorithm.state["chat"] = self._data.facts.chat
         self._run, self._saved = self._host.topology.from_first(self._claim)
         if self._host.logger and self._saved < max(1, self._host.steps):
             trainer.loggers = make_loggers(self._host.logger, self._host.folder, self._run["id"], self._saved)
@@ -76,16 +87,27 @@ class Supervisor(Callback):
         start = (
             f"resuming from step {step}" if step else "no checkpoint yet, so starting again" if stored else "new run"
         )
-        layout = self._host.topology
+        layout, rows = self._host.topology, self._data.facts.size
         console.say(
-            f"{type(self._algorithm).__name__} in {folder.path}: {start}. {steps} steps on {self._data.size} rows; "
+            f"{type(self._algorithm).__name__} in {folder.path}: {start}. {steps} steps on {rows} rows; "
             f"{layout.device.type}, {self._trainer.precision}, tensor {layout.tensor.size} x pipeline "
             f"{layout.pipeline.size} x data {layout.data.size}."
         )
+        if steps and (warning := layouts.warning(self._estimate())):
+            console.say(warning)
         return run, step
+
+    def _estimate(self) -> Estimate:
+        host, data, algorithm = self._host, self._data, self._algorithm
+        kind, devices = host.root_device.type, self._trainer.num_devices
+        where = Machine(kind, devices, host.num_nodes, self._trainer.precision, machine.memory(kind, devices))
+        layout = Layout(**host.parallel.model_dump(), recompute=algorithm.model_settings.recompute)
+        rows, decodes = min(data.batch_size, data.facts.size), sum(row.prompt is not None for row in data.eval_rows)
+        return Estimate(algorithm, where, layout, data.facts.lengths, rows, host.max_tokens, decodes)
 
     def on_fit_start(self, trainer: Trainer, _: LightningModule) -> None:
         step, loop = self._saved, trainer.fit_loop
+        self._see_start()
         if step:
             checkpoints.restore(self._algorithm, Checkpoint(self._host.folder.checkpoint(step)))
         loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
@@ -93,11 +115,25 @@ class Supervisor(Callback):
         epochs: Any = loop.epoch_progress.current
         epochs.ready = epochs.started = epochs.processed = epochs.completed = step // max(1, self._data.steps_per_epoch)
         loop.epoch_loop.max_steps = self._host.steps
-        self._report = Report(trainer, self._host.folder, step, self._host.steps)
+        self._progress = Progress(trainer, self._host.folder, step, self._host.steps)
         if not step:
+            if evaluated := self._host.checkpoint:
+                checkpoints.load(self._algorithm, evaluated)
             self._seed_globals(0)
-            self._conclude(0, {}, evaluate=True)
+            self._conclude(evaluated.step if evaluated else 0, {}, edge=True)
         signals.training.set()
+
+    def _see_start(self) -> None:
+        """Take what evaluations need of the starting model, before a checkpoint replaces its weights."""
+        if self._saved and self._saved >= self._host.steps:
+            return
+        rows = self._data.eval_rows
+        episodes = [replace(episode, row=-1 - number) for number, row in enumerate(rows) for episode in row.episodes]
+        self._held_out = self._algorithm.experience(episodes) if episodes else None
+        start = Evaluation(self._algorithm, rows, self._held_out)
+        for observer in self._observers:
+            observer.begin(start, resuming=bool(self._saved))
+        self._host.stopwatch.read()
 
     def _seed_globals(self, step: int) -> None:
         """So that a reward function which uses a global generator draws the same after a resume."""
@@ -115,7 +151,7 @@ class Supervisor(Callback):
         metrics = {**outputs, **self._host.stopwatch.read(), "time/step": time.perf_counter() - self._began}
         metrics["train/tokens_per_second"] = metrics["train/tokens"] / metrics["time/step"]
         last = step == self._host.steps
-        improved = self._conclude(step, metrics, evaluate=last or bool(run.eval_every and step % run.eval_every == 0))
+        improved = self._conclude(step, metrics, edge=last)
         # Asked for after the evaluation, so that a signal which comes during it is not left for another step.
         requests = self._requests()
         stops = requests & signals.EXIT_CODES.keys()
@@ -130,18 +166,25 @@ class Supervisor(Callback):
                 f"run.dir={self._host.folder.path} resumes."
             )
 
-    def _conclude(self, step: int, metrics: dict[str, float], evaluate: bool) -> bool:
-        """Evaluate if it is due, and record the step. Returns whether it is the best so far."""
-        completions: list[dict[str, Any]] = []
-        if evaluate and self._data.eval_rows:
-            began = time.perf_counter()
-            evaluated, completions = self._algorithm.evaluate(self._data.eval_rows)
+    def _conclude(self, step: int, metrics: dict[str, float], edge: bool) -> bool:
+        """Evaluate what is due, which at an `edge` of the run is all, and record the step. True for the best so far."""
+
+        def due(every: int | None = None) -> bool:
+            every = self._host.run.eval_every if every is None else every
+            return bool(self._data.eval_rows) and (edge or bool(every and step % every == 0))
+
+        observers = [observer for observer in self._observers if due(observer.settings.every)]
+        if due() or observers:
+            began, evaluation = time.perf_counter(), Evaluation(self._algorithm, self._data.eval_rows, self._held_out)
+            metrics |= evaluation.metrics() if due() else {}
+            for observer in observers:
+                metrics |= observer.observe(step, evaluation)
             generation = self._host.stopwatch.read().get("time/generation", 0.0)
-            metrics |= evaluated | {"time/eval": time.perf_counter() - began, "time/eval_generation": generation}
+            metrics |= {"time/eval": time.perf_counter() - began, "time/eval_generation": generation}
         if metrics:
-            self._report.step(step, metrics, completions)
+            self._progress.step(step, metrics)
         self._trainer.callback_metrics.update({name: torch.tensor(x, device="cpu") for name, x in metrics.items()})
-        return bool(step) and self._improves(step, metrics)
+        return "train/loss" in metrics and self._improves(step, metrics)
 
     def _improves(self, step: int, metrics: dict[str, float]) -> bool:
         name, best = self._host.run.best, self._run["best"]
@@ -174,11 +217,21 @@ class Supervisor(Callback):
         self._saved_at = time.monotonic()
 
     def on_fit_end(self, trainer: Trainer, _: LightningModule) -> None:
-        self._report.close()
+        self._progress.close()
         if trainer.global_step > self._saved:  # another callback ended the run
             self._save()
         if self._saved and not self._host.exit_code:
             self._host.topology.from_first(self._export)
+        if not self._host.exit_code:
+            self._host.topology.from_first(self._write_page)
+
+    def _write_page(self) -> None:
+        folder, page = self._host.folder, self._host.folder.path / "report.html"
+        if not page.exists() or page.stat().st_mtime_ns <= folder.metrics.stat().st_mtime_ns:
+            try:
+                write_page([folder.path], page)
+            except Exception as error:  # the run itself is whole
+                console.say(f"warning: no report was written: {error}")
 
     def _export(self) -> None:
         folder = self._host.folder

@@ -14,9 +14,22 @@ from nemo_rl.mcore.packing import Segment
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """Takes the layer's number on this stage, then queries, keys and values."""
 
+Windows = Sequence[int | None]  # for each layer of the stage
 
-def over(segments: Sequence[Segment], flash: bool, device: torch.device) -> Attend:
-    return (_Flash if flash else _Bucketed)(segments, device)
+
+def over(segments: Sequence[Segment], flash: bool, device: torch.device, windows: Windows = (None,)) -> Attend:
+    """A layer whose window hides any key goes to SDPA."""
+    windows = binding(windows, max(len(segment.prefix) + len(segment.tokens) for segment in segments))
+    kinds: dict[int | None, Attend] = {
+        window: _Flash(segments, device) if flash and not window else _Bucketed(segments, device, window)
+        for window in set(windows)
+    }
+    return kinds[windows[0]] if len(kinds) == 1 else lambda layer, *qkv: kinds[windows[layer]](layer, *qkv)
+
+
+def binding(windows: Windows, longest: int) -> Windows:
+    """With None for each window that is too wide to matter."""
+    return [window if window and window < longest else None for window in windows]
 
 
 def flash_attention(
@@ -56,7 +69,7 @@ class _Flash:
 class _Bucketed:
     """SDPA on batches of segments of like length, so that cost follows the segments and not the run."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(self, segments: Sequence[Segment], device: torch.device, window: int | None) -> None:
         buckets = defaultdict(list)
         for segment in segments:
             # Under 16 tokens a further call costs more than the padding that it saves.
@@ -69,7 +82,7 @@ class _Bucketed:
         for bucket in buckets.values():
             queries.append(_padded([np.arange(s.tokens.start, s.tokens.stop) for s in bucket]))
             keys.append(_padded([s.keys for s in bucket]))
-            self._masks.append(_mask(bucket, queries[-1].shape[1], keys[-1].shape[1], device))
+            self._masks.append(_mask(bucket, keys[-1].shape[1], window, device))
             for segment in bucket:
                 origin[segment.tokens.start : segment.tokens.stop] = done + np.arange(len(segment.tokens))
                 done += queries[-1].shape[1]
@@ -106,9 +119,12 @@ def _padded(rows: list[np.ndarray]) -> np.ndarray:
     return np.concatenate(rows)[(np.cumsum(lengths) - lengths)[:, None] + within]
 
 
-def _mask(bucket: list[Segment], queries: int, keys: int, device: torch.device) -> Tensor | None:
+def _mask(bucket: list[Segment], keys: int, window: int | None, device: torch.device) -> Tensor | None:
     """SDPA's own causal mask aligns with the first key, which is wrong after a prefix."""
-    if not any(segment.prefix for segment in bucket):
+    (window,) = binding([window], keys)
+    if not (window or any(segment.prefix for segment in bucket)):
         return None
-    ahead = torch.arange(keys, device=device) - torch.arange(queries, device=device)[:, None]
-    return ahead <= upload([len(segment.prefix) for segment in bucket], device)[:, None, None, None]
+    # A query of the padding stands where the last real one does, so that its window is never empty.
+    places = upload(_padded([np.arange(len(s.tokens)) + len(s.prefix) for s in bucket]), device)
+    behind = places[:, None, :, None] - torch.arange(keys, device=device)
+    return (behind >= 0) & (behind < window) if window else behind >= 0

@@ -15,8 +15,7 @@ from nemo_rl.mcore.packing import Run
 
 
 def token_bytes(stage: Stage) -> int:
-    a = stage.architecture
-    return 2 * len(stage.span) * a.kv_heads // stage.topology.tensor.size * a.head_size * stage.dtype.itemsize
+    return 2 * len(stage.span) * stage.kv_heads * stage.architecture.head_size * stage.dtype.itemsize
 
 
 class Cache:
@@ -24,8 +23,8 @@ class Cache:
 
     def __init__(self, stage: Stage, slots: int, length: int) -> None:
         a, self._device = stage.architecture, stage.topology.device
-        self._flash, self.length = stage.flash, length
-        shape = (len(stage.span), 2, slots, length, a.kv_heads // stage.topology.tensor.size, a.head_size)
+        self._flash, self._windows, self.length = stage.flash, stage.windows, length
+        shape = (len(stage.span), 2, slots, length, stage.kv_heads, a.head_size)
         self._data = torch.zeros(shape, dtype=stage.dtype, device=self._device)
         self._layers = [tuple(layer.flatten(1, 2)) for layer in self._data]  # keys, values: [slots * length, ...]
         self._starts = torch.arange(slots + 1, device=self._device) * length
@@ -36,7 +35,7 @@ class Cache:
 
     def prefilling(self, run: Run, prompts: Sequence[range], first_slot: int) -> Attend:
         """Attention over a run of prompts that also stores them. `prompts` has each new slot's place in the run."""
-        attend = attention.over(run.segments, self._flash, self._device)
+        attend = attention.over(run.segments, self._flash, self._device, self._windows)
         sources = upload(np.concatenate([np.arange(span.start, span.stop) for span in prompts]), self._device)
         places = [slot * self.length + np.arange(len(span)) for slot, span in enumerate(prompts, first_slot)]
         targets = upload(np.concatenate(places), self._device)
@@ -51,17 +50,20 @@ class Cache:
         """Attention for one new token in each of the first slots, none of which reaches past `longest`."""
         rows = len(positions)
         targets = self._starts[:rows] + positions
+        windows, masks = attention.binding(self._windows, longest), {}
         if self._flash:
             starts = self._flash_starts[0][: rows + 1], self._flash_starts[1][: rows + 1]
             used = positions.int() + 1
-        else:
-            unseen = torch.arange(longest, device=self._device) > positions[:, None, None, None]
-            mask = self._data.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
+        for window in {window for window in windows if window or not self._flash}:
+            behind = positions[:, None, None, None] - torch.arange(longest, device=self._device)
+            unseen = (behind < 0) | (behind >= window) if window else behind < 0
+            masks[window] = self._data.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
+        if masks:
             live = self._data[:, :, :rows, :longest].transpose(3, 4).flatten(0, 1).unbind()
 
         def store_and_attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             self._store(layer, targets, key, value)
-            if self._flash:
+            if (mask := masks.get(windows[layer])) is None:
                 keys, values = self._layers[layer]
                 return attention.flash_attention(query, keys, values, starts, (1, longest), used)
             # The query heads that share a key head stand in as positions of one head.

@@ -7,36 +7,9 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from nemo_rl.errors import UserError
 from nemo_rl.mcore.vocabulary import Vocabulary
-from nemo_rl.models.weight import Weight
+from nemo_rl.parameters import TARGET, followed, head_weights
 from nemo_rl.policy import Head
-
-_TARGET = "_target"
-
-
-def head_weights(heads: Sequence[Head], hidden: int, vocabulary: int) -> dict[str, Weight]:
-    table = {}
-    for head in heads:
-        outputs, split = (vocabulary, 0) if head.vocabulary else (1, None)
-        for name in [head.name, head.name + _TARGET] if head.target else [head.name]:
-            for layer, rows, columns, axis in (
-                ("hidden", head.width, hidden, 0),
-                ("output", outputs, head.width, split),
-            ):
-                for kind in ("weight", "bias"):
-                    table[f"heads.{name}.{layer}_{kind}"] = Weight(
-                        ((f"heads.{name}.{layer}.{kind}", rows),),
-                        columns if kind == "weight" else None,
-                        axis,
-                        padded=head.vocabulary and layer == "output",
-                    )
-    return table
-
-
-def followed(name: str) -> str:
-    """The name of the tensor that a target's tensor follows; any other name as it is."""
-    return name.replace(f"{_TARGET}.", ".")
 
 
 class _Network(nn.Module):
@@ -56,6 +29,8 @@ class _Network(nn.Module):
         return tensor_parallel.gather_from_tensor_model_parallel_region(local, group=self._group)
 
     def scalar(self, x: Tensor) -> Tensor:
+        if self.head.width is None:
+            return linear(x.float(), self.output_weight.float())
         return linear(self.features(x).float(), self.output_weight.float(), self.output_bias.float())
 
 
@@ -66,14 +41,12 @@ class Heads(nn.ModuleDict):
         super().__init__()
         self._vocabulary, ranks = vocabulary, vocabulary.ranks.size
         for head in heads:
-            if head.width % ranks:
-                raise UserError(f"parallel.tensor={ranks} does not divide algorithm.head_width={head.width}")
             self[head.name] = _Network(head, False, vocabulary)
             if head.target:
-                self[head.name + _TARGET] = _Network(head, True, vocabulary)
+                self[head.name + TARGET] = _Network(head, True, vocabulary)
         for name, weight in head_weights(heads, hidden, vocabulary.size).items():
             _, owner, attribute = name.split(".")
-            target = owner.endswith(_TARGET)
+            target = owner.endswith(TARGET)
             data = torch.empty(weight.local_shape(ranks), dtype=torch.float32 if target else dtype, device=device)
             self[owner].register_parameter(attribute, nn.Parameter(data, requires_grad=not target))
 

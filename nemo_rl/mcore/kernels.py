@@ -1,5 +1,6 @@
 """The choice of kernel for each device."""
 
+import os
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -8,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_ONEDNN_WEIGHTS = 1 << 18  # with fewer, preparing a kernel for each new shape costs more than it saves
+_ONEDNN = torch.backends.mkldnn.is_available() and os.environ.get("NEMO_RL_ONEDNN") != "0"
+_ONEDNN_BLOCK = 1 << 20  # elements of a result that stay in the cache until they are added up
+_ONEDNN_WEIGHTS = 1 << 17  # with fewer, preparing a kernel for each new shape costs more than it saves
 
 
 @cache
@@ -20,18 +23,18 @@ def compiled_extension(name: str, device: torch.device) -> bool:
         return False
 
 
+def _onednn(weight: Tensor) -> bool:
+    return _ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _ONEDNN_WEIGHTS
+
+
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A linear layer with no gradient.
 
     PyTorch gives fp32 on a CPU to its BLAS, which oneDNN outruns on a few rows, and on AMD's CPUs on any.
     """
-    if weight.numel() >= _ONEDNN_WEIGHTS and x.is_cpu and x.dtype == torch.float32 and _onednn():
+    if _onednn(weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return torch.nn.functional.linear(x, weight, bias)
-
-
-def _onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
 def precise_affine(x: Tensor, weight: Tensor) -> Tensor:
@@ -45,6 +48,10 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, where `total` is fp32, with no temporary of its size."""
     if left.dtype != torch.float32 and left.device.type == "cuda":
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    elif left.dtype == torch.float32 and _onednn(total):
+        rows = max(256, _ONEDNN_BLOCK // total.shape[1])
+        for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+            part.add_(torch.ops.mkldnn._linear_pointwise(factor, right.T, None, "none", [], ""))
     else:
         total.addmm_(left.float(), right.float())
 

@@ -7,8 +7,25 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from nemo_rl.mcore.kernels import affine
+from nemo_rl.mcore.kernels import add_product, affine
 from nemo_rl.models.weight import Weight
+
+
+class _Product(torch.autograd.Function):
+    """A linear layer whose weight's gradient is added straight into Megatron's fp32 `main_grad`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None)
+        ctx.weight = weight
+        return affine(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        (x,), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        if for_weight:
+            add_product(ctx.weight.main_grad, grad.T, x)
+        return affine(grad, ctx.weight.T) if for_x else None, None, grad.sum(0) if for_bias else None
 
 
 class _Adapted(nn.Module):
@@ -38,20 +55,31 @@ class _Adapted(nn.Module):
             up = torch.block_diag(*up.split(self._blocks))
         return torch.addmm(output, low, up.T, alpha=self.scale or 0)
 
+    def _exchange(self, x: Tensor, plain: Any, sequence: Any) -> Tensor:
+        if self.tp_group.size() == 1:
+            return x
+        return (sequence if self.sequence_parallel else plain)(x, group=self.tp_group)
+
 
 class ColumnLinear(tensor_parallel.ColumnParallelLinear, _Adapted):
-    """`plain` is for decoding: no gradient, no sequence parallelism, and a fraction of the host time."""
+    """`plain` is for decoding: no gradient, no sequence parallelism, and a fraction of the host time.
+
+    A GPU trains with Megatron's own product, which overlaps its exchanges with the arithmetic.
+    """
 
     def forward(self, x: Tensor, plain: bool) -> Tensor:
-        output = affine(x, self.weight, self.bias) if plain else super().forward(x)[0]
+        if plain:
+            output = affine(x, self.weight, self.bias)
+        else:
+            output = _Product.apply(self._spread(x), self.weight, self.bias) if x.is_cpu else super().forward(x)[0]
         if self.scale is None:
             return output
         low = linear(x, self.lora_A)
-        if not plain and self.sequence_parallel:
-            low = tensor_parallel.gather_from_sequence_parallel_region(low, group=self.tp_group)
-        elif not plain:
-            low = tensor_parallel.copy_to_tensor_model_parallel_region(low, group=self.tp_group)
-        return self._add_adapter(output, low)
+        return self._add_adapter(output, low if plain else self._spread(low))
+
+    def _spread(self, x: Tensor) -> Tensor:
+        t = tensor_parallel
+        return self._exchange(x, t.copy_to_tensor_model_parallel_region, t.gather_from_sequence_parallel_region)
 
 
 class RowLinear(tensor_parallel.RowParallelLinear, _Adapted):
@@ -64,12 +92,15 @@ class RowLinear(tensor_parallel.RowParallelLinear, _Adapted):
             if self.tp_group.size() > 1:
                 torch.distributed.all_reduce(output, group=self.tp_group)
             return output
-        output = super().forward(x)[0]
-        if self.scale is None:
-            return output
-        reduce = (
-            tensor_parallel.reduce_scatter_to_sequence_parallel_region
-            if self.sequence_parallel
-            else tensor_parallel.reduce_from_tensor_model_parallel_region
+        if x.is_cpu:
+            output = self._sum(_Product.apply(x, self.weight, None))
+            output = output if self.bias is None else output + self.bias
+        else:
+            output = super().forward(x)[0]
+        return output if self.scale is None else self._add_adapter(output, self._sum(linear(x, self.lora_A)))
+
+    def _sum(self, x: Tensor) -> Tensor:
+        t = tensor_parallel
+        return self._exchange(
+            x, t.reduce_from_tensor_model_parallel_region, t.reduce_scatter_to_sequence_parallel_region
         )
-        return self._add_adapter(output, reduce(linear(x, self.lora_A), group=self.tp_group))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,15 +15,15 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.mcore import kernels
 from nemo_rl.mcore.attention import Attend
-from nemo_rl.mcore.heads import Heads, head_weights
+from nemo_rl.mcore.divergence import Lesson, divergence
+from nemo_rl.mcore.heads import Heads
 from nemo_rl.mcore.layer import Context, Layer, Norm
 from nemo_rl.mcore.topology import Topology
 from nemo_rl.mcore.vocabulary import Vocabulary
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.weight import Weight
+from nemo_rl.parameters import LAYERS, parameters, spans
 from nemo_rl.policy import Blueprint
-
-_LAYERS = "decoder.layers."
 
 
 @dataclass
@@ -39,22 +38,18 @@ class Pack:
     reused: bool = False
     visited: bool = False
     frozen: Tensor | None = None  # the output of the frozen layers, on the stage where they end
-
-
-def stage_sizes(layers: int, stages: int) -> list[int]:
-    """Spare layers go to the earlier stages, since the last has the vocabulary and the heads."""
-    return [layers // stages + (stage < layers % stages) for stage in range(stages)]
+    teaching: bool = False  # the final hidden states are wanted, for a student
+    lesson: Lesson | None = None
 
 
 def _config(a: Architecture, topology: Topology, dtype: torch.dtype) -> TransformerConfig:
-    layout = [["decoder"] * size for size in stage_sizes(a.layers, topology.pipeline.size)]
+    layout = [["decoder"] * len(span) for span in spans(a.layers, topology.pipeline.size)]
     layout[0].insert(0, "embedding")
     layout[-1].append("loss")
     return TransformerConfig(
         num_layers=a.layers,
         hidden_size=a.hidden,
-        num_attention_heads=a.heads,
-        num_query_groups=a.kv_heads,
+        num_attention_heads=topology.tensor.size,  # unused, but Megatron wants a multiple of the ranks
         kv_channels=a.head_size,
         ffn_hidden_size=a.ffn,
         normalization="RMSNorm" if a.rms_norm else "LayerNorm",
@@ -79,12 +74,12 @@ def _config(a: Architecture, topology: Topology, dtype: torch.dtype) -> Transfor
 
 class Stage(GPTModel):
     def __init__(self, blueprint: Blueprint, topology: Topology, dtype: torch.dtype) -> None:
-        a, pipeline, device = blueprint.source.architecture, topology.pipeline, topology.device
-        a.check_layout(topology.tensor.size, pipeline.size)
+        a, pipeline, device = blueprint.architecture, topology.pipeline, topology.device
+        blueprint.check(topology.tensor.size, pipeline.size)
         flash = blueprint.model.use_flash(device, dtype, a.head_size)
-        span = range(*[0, *accumulate(stage_sizes(a.layers, pipeline.size))][pipeline.rank :][:2])
+        span = spans(a.layers, pipeline.size)[pipeline.rank]
         vocabulary = Vocabulary(a.vocabulary, topology.tensor)
-        layers = [ModuleSpec(Layer, params={"architecture": a}) for _ in span]
+        layers = [ModuleSpec(Layer, params={"architecture": a, "ranks": topology.tensor}) for _ in span]
         super().__init__(
             _config(a, topology, dtype),
             TransformerBlockSubmodules(layer_specs=layers, layer_norm=Norm),
@@ -92,56 +87,41 @@ class Stage(GPTModel):
             max_sequence_length=a.context,
             pre_process=pipeline.first,
             post_process=pipeline.last,
-            share_embeddings_and_output_weights=a.tied,
+            share_embeddings_and_output_weights=a.tied and blueprint.language,
             position_embedding_type="none" if a.rotary else "learned_absolute",
             scatter_embedding_sequence_parallel=False,
             pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
         )
+        if pipeline.last and not blueprint.language:
+            self.output_layer.weight = None
         self.to(device=device, dtype=dtype)
         self.blueprint, self.architecture, self.topology, self.dtype = blueprint, a, topology, dtype
         self.vocabulary, self.span, self.flash = vocabulary, span, flash
         self.heads = Heads(blueprint.heads if pipeline.last else (), a.hidden, vocabulary, dtype, device)
-        self._table = a.weights() | head_weights(blueprint.heads, a.hidden, a.vocabulary)
+        self.windows = [a.windows[layer] if a.windows else None for layer in span]
+        self.kv_heads = len(a.attended(topology.tensor.rank, topology.tensor.size)[1])
+        self._table = parameters(blueprint, pipeline.rank, pipeline.size)
         self._first_trained = blueprint.model.frozen_layers(a.layers)
-        self._angles = a.rotary and torch.tensor(a.rotary, dtype=torch.float32, device=device)
-        self._freeze()
-        if blueprint.model.lora.rank:
-            self._add_adapters(blueprint.model.lora.rank, blueprint.model.lora.scale)
-        if not blueprint.trained:
-            self.requires_grad_(False)
+        self._angles: Any = a.rotary and torch.tensor(a.rotary.angles, dtype=torch.float32, device=device)
+        self._add_adapters(blueprint.model.lora.scale)
+        for name, parameter, _ in self.weights():
+            parameter.requires_grad_(self._table[name].trained)
 
     def weights(self) -> Iterator[tuple[str, Any, Weight]]:
         """This stage's parameters, each with its name in the whole model and its place in stored tensors."""
         for name, parameter in self.named_parameters():
-            if name.startswith(_LAYERS):
-                number, _, rest = name.removeprefix(_LAYERS).partition(".")
-                whole = f"{_LAYERS}{self.span[int(number)]}.{rest}"
+            if name.startswith(LAYERS):
+                number, _, rest = name.removeprefix(LAYERS).partition(".")
+                whole = f"{LAYERS}{self.span[int(number)]}.{rest}"
             else:
                 whole = name
-            yield whole, parameter, self._table[whole]
+            yield whole, parameter, self._table[whole].weight
 
-    def _freeze(self) -> None:
-        settings = self.blueprint.model
-        partly = settings.num_layers_unfrozen is not None
-        for name, parameter, _ in self.weights():
-            if name.startswith(_LAYERS):
-                frozen = int(name.split(".")[2]) < self._first_trained
-            elif name.startswith("embedding."):
-                frozen = partly
-            elif name.startswith("output_layer."):
-                frozen = partly if self.architecture.tied else not self.blueprint.language
-            else:
-                frozen = False
-            if frozen or (settings.lora.rank and not name.startswith("heads.")):
-                parameter.requires_grad_(False)
-
-    def _add_adapters(self, rank: int, scale: float) -> None:
-        adapters = self.architecture.adapters(rank, self._first_trained)
-        self._table |= adapters
+    def _add_adapters(self, scale: float) -> None:
         for number, layer in zip(self.span, self.decoder.layers, strict=True):
             for role, module in layer.named_children():
-                if (name := f"{_LAYERS}{number}.{role}.lora_") + "A" in adapters:
-                    module.adapt(adapters[name + "A"], adapters[name + "B"], scale)
+                if (name := f"{LAYERS}{number}.{role}.lora_") + "A" in self._table:
+                    module.adapt(self._table[name + "A"].weight, self._table[name + "B"].weight, scale)
 
     @property
     def output_weight(self) -> Tensor:
@@ -152,10 +132,10 @@ class Stage(GPTModel):
         return x if self.architecture.rotary else x + self.embedding.position_embeddings(positions)
 
     def _context(self, attend: Attend, positions: Tensor, decoding: bool) -> Context:
-        if not isinstance(self._angles, Tensor):
+        if not (rotary := self.architecture.rotary):
             return Context(attend, None, decoding)
         angles = positions[:, None, None] * self._angles
-        cos, sin = angles.cos().to(self.dtype), angles.sin().to(self.dtype)
+        cos, sin = ((x if rotary.scale == 1 else x * rotary.scale).to(self.dtype) for x in (angles.cos(), angles.sin()))
         return Context(attend, (torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)), decoding)
 
     def decode(self, x: Tensor | None, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
@@ -214,8 +194,12 @@ class Stage(GPTModel):
             )
         # Replies share a state. Each device has its own form whose backward pass adds theirs in a fixed order.
         x = x.index_select(0, pack.states) if x.is_cpu else x[pack.states]
+        if pack.teaching:
+            return {"hidden": x}
         values = self.heads.read(x, pack.chosen)
-        if self.blueprint.language:
+        if pack.lesson:
+            values["divergence"] = divergence(x, self.output_weight, pack.lesson, self.vocabulary)
+        elif self.blueprint.language:
             _, values["logprobs"], entropy = self.vocabulary.reduce(
                 x, self.output_weight, None, pack.chosen, self.blueprint.temperature, self.blueprint.entropy
             )

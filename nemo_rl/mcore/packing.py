@@ -8,6 +8,8 @@ import numpy as np
 
 from nemo_rl.batch import Episode
 
+Plan = list[list[list[int]]]  # for each data-parallel replica its micro-batches, as lists of episode indices
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -73,11 +75,10 @@ def pack(episodes: Sequence[Episode], multiple: int = 1) -> tuple[Run, np.ndarra
     return run, np.concatenate(states)
 
 
-def plan(episodes: Sequence[Episode], max_tokens: int, replicas: int, stages: int) -> list[list[list[int]]]:
-    """For each data-parallel replica its micro-batches, as lists of episode indices.
+def plan(episodes: Sequence[Episode], max_tokens: int, replicas: int, stages: int) -> Plan:
+    """The replicas get even loads, each in enough micro-batches to fill a pipeline.
 
-    The replicas get even loads, each in enough micro-batches to fill a pipeline. A micro-batch is
-    over `max_tokens` only if it is a single episode.
+    A micro-batch is over `max_tokens` only if it is a single episode or pair.
     """
     units = _units(episodes, max_tokens)
     if replicas * stages > 1:
@@ -93,19 +94,32 @@ def plan(episodes: Sequence[Episode], max_tokens: int, replicas: int, stages: in
     return [_fill(share, max_tokens, stages) for share in shares]
 
 
+def measures(episodes: Sequence[Episode], made: Plan, max_tokens: int) -> dict[str, float]:
+    """How full the micro-batches are, and the mean replica's load as a share of the heaviest."""
+    sizes = [[sum(size for size, _ in _units([episodes[n] for n in rows], 2**62)) for rows in own] for own in made]
+    loads, count = [sum(own) for own in sizes], sum(map(len, sizes))
+    return {
+        "batch/micro_batches": count,
+        "batch/fill": sum(min(size, max_tokens) for own in sizes for size in own) / (count * max_tokens),
+        "batch/balance": sum(loads) / len(loads) / max(loads),
+    }
+
+
 def _units(episodes: Sequence[Episode], limit: int) -> list[tuple[int, list[int]]]:
     """Episodes that share a prompt, cut to `limit`, each unit with its count of tokens."""
     units = []
     for group in by_prompt([episode.prompt for episode in episodes]):
         shared = size = len(episodes[group[0]].prompt)
         members: list[int] = []
-        for index in group:
-            own = len(episodes[index].tokens) - 1 - shared
+        for index in (index for index in group if not episodes[index].rival):
+            paired = index + 1 < len(episodes) and episodes[index + 1].rival
+            bound = range(index, index + 1 + paired)
+            own = sum(len(episodes[member].tokens) - 1 - shared for member in bound)
             if members and size + own > limit:
                 units.append((size, members))
                 size, members = shared, []
             size += own
-            members.append(index)
+            members += bound
         units.append((size, members))
     return units
 

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 from nemo_rl.batch import Batch
 from nemo_rl.errors import UserError
 from nemo_rl.mcore import attention, cpu, packing
+from nemo_rl.mcore.divergence import Lesson
 from nemo_rl.mcore.kernels import upload
 from nemo_rl.mcore.model import Pack, Stage
 from nemo_rl.mcore.optimizer import Optimizer
@@ -21,19 +23,13 @@ from nemo_rl.mcore.sampler import Sampler
 from nemo_rl.mcore.start import Start
 from nemo_rl.mcore.state import State
 from nemo_rl.mcore.topology import Topology
+from nemo_rl.models.tensors import TensorFiles
+from nemo_rl.models.weight import Box
 from nemo_rl.policy import Blueprint, Item, Loss, Output, Reply, Result, Sampling, Steer
 from nemo_rl.stopwatch import Stopwatch
 
 _Micro = tuple[list[int], Pack]  # the rows of a batch, and those rows packed
 _Read = Callable[[list[int], dict[str, Tensor]], tuple[Tensor, Any]]  # gives a loss and a result
-
-
-def _default_max_tokens(blueprint: Blueprint, device: torch.device) -> int:
-    """Enough to keep a GPU busy. A CPU needs far fewer, so there it is what keeps the logits near 384 MiB."""
-    if device.type != "cpu":
-        return 8192
-    products = 1 + sum(head.vocabulary for head in blueprint.heads)
-    return min(2048, max(512, (384 << 20) // (4 * products * blueprint.source.architecture.vocabulary)))
 
 
 class MegatronPolicy:
@@ -46,7 +42,7 @@ class MegatronPolicy:
         seed: int,
         stopwatch: Stopwatch,
     ) -> None:
-        max_tokens = max_tokens or _default_max_tokens(blueprint, topology.device)
+        max_tokens = max_tokens or blueprint.usual_max_tokens(topology.device.type)
         self._topology, self._max_tokens, self._stopwatch = topology, max_tokens, stopwatch
         self.workers = topology.world.size
         start = Start(blueprint, seed)
@@ -59,6 +55,9 @@ class MegatronPolicy:
         self.state.begin(start)
         self._sampler = Sampler(self.stage, max_tokens)
         self._packed: dict[tuple[Any, ...], list[_Micro]] | None = None
+        self._planned: tuple[Any, packing.Plan] = None, []
+        taught = blueprint.teacher_blueprint
+        self._teacher = taught and MegatronPolicy(taught, topology, dtype, max_tokens, seed, stopwatch)
         self._reference = None
         if blueprint.reference:
             home = torch.device("cpu") if blueprint.model.offload_reference else topology.device
@@ -67,6 +66,15 @@ class MegatronPolicy:
                 torch.empty_like(shard.values, device=home, pin_memory=pinned).copy_(shard.values)
                 for shard in self.optimizer.shards
             ]
+
+    def load(self, files: TensorFiles, prefix: str) -> None:
+        """Take every weight that `files` has under `prefix`, and no optimizer state."""
+
+        def fill(box: Box) -> None:
+            if prefix + box.name in files:
+                files.fill(box._replace(name=prefix + box.name))
+
+        self.state.begin(fill, padding=False)
 
     def generate(self, prompts: Sequence[np.ndarray], sampling: Sampling, steer: Steer | None = None) -> list[Reply]:
         with self._stopwatch("generation"):
@@ -80,13 +88,13 @@ class MegatronPolicy:
         mine, first = [], 0
         with self._stopwatch("scoring"), self.optimizer.swapped(self._reference or []) if reference else nullcontext():
             for part in parts:
-                for rows, values in self._schedule(part, lambda rows, values: (self._zero(), (rows, values))):
+                for rows, values in self._run(self._micro_batches(part)):
                     mine.append((np.add(rows, first), values))
                 first += len(part)
-        mine = [(rows, {name: x.cpu().numpy() for name, x in values.items()}) for rows, values in mine]
+        ours = [(rows, {name: x.cpu().numpy() for name, x in values.items()}) for rows, values in mine]
         mask = whole.mask.numpy()
         output: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(mask.shape, np.float32))
-        for share in self._topology.gather(mine if self._topology.speaks else []):
+        for share in self._topology.gather(ours if self._topology.speaks else []):
             for rows, values in share:
                 within, columns = mask[rows].nonzero()
                 for name, flat in values.items():
@@ -102,7 +110,7 @@ class MegatronPolicy:
             metrics["grad_norm"] = math.sqrt(metrics["grad_norm"])
             if math.isfinite(metrics["loss"] + metrics["grad_norm"]):
                 self.optimizer.step(lr, metrics["grad_norm"])
-        return metrics
+        return metrics | packing.measures(batch.episodes, self._plan(batch), self._max_tokens)
 
     @torch.no_grad()
     def evaluate(self, batch: Batch, loss: Loss) -> dict[str, float]:
@@ -136,10 +144,24 @@ class MegatronPolicy:
             value, metrics = loss(micro, Output({name: micro.pad(flat) for name, flat in values.items()}))
             return value, {name: x.detach() for name, x in (metrics | {"loss": value}).items()}
 
-        shares = self._schedule(batch, read)
+        shares = self._schedule(self._taught(batch) if self._teacher else self._micro_batches(batch), read)
         if not (shares and self._topology.speaks):
             return {}
         return {name: torch.stack([share[name] for share in shares]).sum() for name in shares[0]}
+
+    def _taught(self, batch: Batch) -> list[_Micro]:
+        """The micro-batches, each with its lesson. The teacher's are planned alike, so they have the same rows."""
+        teacher, settings = self._teacher, self.stage.blueprint.teacher
+        assert teacher and settings
+        with self._stopwatch("teacher"), torch.no_grad():
+            taught = teacher._run(
+                [(rows, replace(pack, teaching=True)) for rows, pack in teacher._micro_batches(batch)]
+            )
+        lessons = (Lesson(settings, values["hidden"], teacher.stage.output_weight) for _, values in taught)
+        return [(rows, replace(pack, lesson=next(lessons, None))) for rows, pack in self._micro_batches(batch)]
+
+    def _run(self, micro_batches: list[_Micro]) -> list[tuple[list[int], dict[str, Tensor]]]:
+        return self._schedule(micro_batches, lambda rows, values: (self._zero(), (rows, values)))
 
     def _total(self, shares: dict[str, Tensor]) -> dict[str, float]:
         values = torch.stack([x.float() for x in shares.values()]).tolist() if shares else []
@@ -149,9 +171,8 @@ class MegatronPolicy:
                 totals[name] += value
         return dict(totals)
 
-    def _schedule(self, batch: Batch, read: _Read) -> list[Any]:
+    def _schedule(self, micro_batches: list[_Micro], read: _Read) -> list[Any]:
         """Run this replica's micro-batches through Megatron's schedule. Only the last stage has results."""
-        micro_batches = self._micro_batches(batch)
         if not micro_batches:
             return []
         training = torch.is_grad_enabled()
@@ -178,11 +199,16 @@ class MegatronPolicy:
         key, topology = tuple(batch.episodes), self._topology
         if self._packed and key in self._packed:
             return self._packed[key]
-        plans = packing.plan(batch.episodes, self._max_tokens, topology.data.size, topology.pipeline.size)
-        micro_batches = [(rows, self._pack(batch, rows)) for rows in plans[topology.data.rank]]
+        micro_batches = [(rows, self._pack(batch, rows)) for rows in self._plan(batch)[topology.data.rank]]
         if self._packed is not None:
             self._packed[key] = micro_batches
         return micro_batches
+
+    def _plan(self, batch: Batch) -> packing.Plan:
+        if self._planned[0] is not batch.episodes:
+            replicas, stages = self._topology.data.size, self._topology.pipeline.size
+            self._planned = batch.episodes, packing.plan(batch.episodes, self._max_tokens, replicas, stages)
+        return self._planned[1]
 
     def _pack(self, batch: Batch, rows: list[int]) -> Pack:
         topology, device = self._topology, self._topology.device
@@ -191,7 +217,7 @@ class MegatronPolicy:
         return Pack(
             tokens=upload(run.tokens, device),
             positions=upload(run.positions, device),
-            attend=attention.over(run.segments, self.stage.flash, device),
+            attend=attention.over(run.segments, self.stage.flash, device, self.stage.windows),
             states=upload(states, device),
             chosen=upload(np.concatenate([episode.tokens[episode.chosen] for episode in episodes]), device),
             reused=self._packed is not None,

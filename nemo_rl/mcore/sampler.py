@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from nemo_rl import budgets
 from nemo_rl.errors import UserError
 from nemo_rl.mcore.cache import token_bytes
 from nemo_rl.mcore.graphs import Recorder
@@ -14,9 +15,6 @@ from nemo_rl.mcore.model import Stage
 from nemo_rl.mcore.packing import by_prompt
 from nemo_rl.mcore.sampling import stream_keys
 from nemo_rl.policy import Reply, Sampling, Steer
-
-_HOST_CACHE_BYTES = 2 << 30
-_MAX_SLOTS = 1024  # in a lane, which bounds its logits
 
 
 class Sampler:
@@ -59,7 +57,7 @@ class Sampler:
                     f"reply. Raise it to {length} or more."
                 )
             return sampling.max_cache_tokens
-        device, room = self._topology.device, _HOST_CACHE_BYTES
+        device, room = self._topology.device, budgets.HOST_CACHE_BYTES
         if device.type == "cuda":
             idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             room = (torch.cuda.mem_get_info(device)[0] + idle) // 2
@@ -69,7 +67,7 @@ class Sampler:
         length = len(groups[0][0].prompt) + sampling.max_new_tokens
         count = min(self._topology.pipeline.size, len(groups), capacity // length)
         wanted = min(sum(map(len, groups)), sum(map(len, groups)) // count + max(map(len, groups)) - 1)
-        slots = min(wanted, capacity // length // count, _MAX_SLOTS)
+        slots = min(wanted, capacity // length // count, budgets.MAX_SLOTS)
         lanes = [Lane(self._stage, slots, length, sampling, steer, self._recorder) for _ in range(count)]
         waiting = deque(piece for group in groups for piece in _cut(group, slots))
         while waiting or any(lane.rows for lane in lanes):

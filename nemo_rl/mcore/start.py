@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from nemo_rl.errors import UserError
-from nemo_rl.mcore.heads import followed, head_weights
 from nemo_rl.models.adapter import read_adapter
-from nemo_rl.models.architecture import stored_shapes
+from nemo_rl.models.architecture import SCORE, stored_shapes
 from nemo_rl.models.source import HEADS_FILE
 from nemo_rl.models.weight import Box
+from nemo_rl.parameters import followed, head_weights
 from nemo_rl.policy import Blueprint
 
 
@@ -28,7 +28,7 @@ class Start:
                     f"{error}: its heads are not this algorithm's. To go on without what they learned, "
                     f"use a copy of the folder that has no {HEADS_FILE}."
                 ) from None
-        self._files = [source.tensors, source.heads, read_adapter(blueprint.model, a)]
+        self._files = [read_adapter(blueprint.model, a, SCORE in heads), source.tensors, source.heads]
         self._shapes = heads | stored_shapes(a.adapters(blueprint.model.lora.rank or 0, 0))
         self._seed = seed
 

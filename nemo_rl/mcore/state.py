@@ -22,12 +22,12 @@ class State:
             yield box._replace(name=prefix + box.name)
 
     @torch.no_grad()
-    def begin(self, fill: Callable[[Box], None]) -> None:
+    def begin(self, fill: Callable[[Box], None], padding: bool = True) -> None:
         """Load the starting values. The masters are read as stored, never through a rounding to bf16."""
         frozen = [(weight, p, 0) for _, p, weight in self._stage.weights() if not p.requires_grad]
         trained = [(shard.weight, shard.master, shard.first) for shard in self._optimizer.shards]
         for weight, tensor, first in frozen + trained:
-            if weight.padded:
+            if weight.padded and padding:
                 tensor.detach().zero_()
             for box in self.boxes(weight, tensor, first):
                 fill(box)

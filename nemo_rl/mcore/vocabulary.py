@@ -10,12 +10,11 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from nemo_rl.mcore.kernels import add_product, precise_affine
+from nemo_rl import budgets
+from nemo_rl.mcore.kernels import add_product, affine, precise_affine
 from nemo_rl.mcore.topology import Axis
 from nemo_rl.models.weight import vocabulary_share
 
-CHUNK_BYTES = 1 << 30  # of logits made at once
-KEPT_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30, "hpu": 4 << 30}  # of one product's logits, for the backward pass
 _CPU_BLOCK_BYTES = 1 << 20  # a CPU goes over the logits in blocks that stay in its cache
 _NEVER = -1e30  # the logit of padding; finite, so that its product with a probability of 0 is 0
 
@@ -56,7 +55,7 @@ class Vocabulary:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each state's logit and log-prob of its token, and its entropy (zero unless asked for)."""
         x = tensor_parallel.copy_to_tensor_model_parallel_region(x, group=self.ranks.group)
-        keep = KEPT_BYTES[x.device.type] if torch.is_grad_enabled() else 0
+        keep = budgets.KEPT_BYTES[x.device.type] if torch.is_grad_enabled() else 0
         logit, normalizer, spread = _Reduce.apply(x, weight, bias, tokens, self, temperature, entropy, keep)
         return logit, logit - normalizer, spread
 
@@ -65,10 +64,18 @@ class Vocabulary:
         local[:, max(0, self.size - self.ranks.rank * self.share) :] = _NEVER
         return local
 
+    def chunks(self, states: int, copies: int = 1) -> list[slice]:
+        """The states whose logits are made at once, where `copies` of that size are needed."""
+        return _slices(states, budgets.CHUNK_BYTES // (4 * copies * self.share))
+
+    def backward(self, grad: Tensor, x: Tensor, weight: Any) -> Tensor:
+        """The gradient of `x`, from that of its logits. The weight's goes straight into Megatron's `main_grad`."""
+        if weight.requires_grad:
+            add_product(weight.main_grad, grad.T, x)
+        return affine(grad, weight.T)
+
 
 class _Reduce(torch.autograd.Function):
-    """The gradients of the weight and the bias go straight into Megatron's fp32 `main_grad`."""
-
     @staticmethod
     def forward(
         ctx: Any,
@@ -86,9 +93,9 @@ class _Reduce(torch.autograd.Function):
         scale = ctx.scale = 1 / temperature
         offsets = None if bias is None else bias.detach()
         ctx.kept, parts = {}, []
-        for chunk in _slices(len(x), CHUNK_BYTES // (4 * share)):
+        for chunk in vocabulary.chunks(len(x)):
             logits = vocabulary.local_logits(x[chunk], weight)
-            for block in _blocks(logits):
+            for block in blocks(logits):
                 parts.append(_statistics(logits[block], offsets, scale, local[chunk][block], entropy))
             if (keep := keep - logits.nbytes) >= 0:
                 ctx.kept[chunk.start] = logits
@@ -115,17 +122,15 @@ class _Reduce(torch.autograd.Function):
         picked, normal, spread = (torch.zeros_like(mean) if grad is None else grad for grad in grads)
         rows = torch.stack([normalizer, mean, picked, normal, spread], 1)
         grad_x = torch.empty_like(x)
-        for chunk in _slices(len(x), CHUNK_BYTES // (4 * ctx.vocabulary.share)):
+        for chunk in ctx.vocabulary.chunks(len(x)):
             logits = ctx.kept.pop(chunk.start, None)
             if logits is None:
                 logits = ctx.vocabulary.local_logits(x[chunk], weight)
             grad = logits if x.dtype == logits.dtype else torch.empty_like(logits, dtype=x.dtype)
-            for block in _blocks(logits):
+            for block in blocks(logits):
                 arguments = (offsets, scale, local[chunk][block], rows[chunk][block], grads[2] is not None)
                 _gradient(logits[block], *arguments, grad[block])
-            torch.mm(grad, weight, out=grad_x[chunk])
-            if weight.requires_grad:
-                add_product(weight.main_grad, grad.T, x[chunk])
+            grad_x[chunk] = ctx.vocabulary.backward(grad, x[chunk], weight)
             if bias is not None and bias.requires_grad:
                 bias.main_grad += grad.sum(0, dtype=torch.float32)
         return grad_x, *[None] * 7
@@ -136,7 +141,7 @@ def _slices(length: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, length, size)]
 
 
-def _blocks(logits: Tensor) -> list[slice]:
+def blocks(logits: Tensor) -> list[slice]:
     on_cpu = logits.device.type == "cpu"
     return _slices(len(logits), _CPU_BLOCK_BYTES // logits[0].nbytes if on_cpu else len(logits))
 

@@ -9,24 +9,24 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_rl.errors import UserError
-from nemo_rl.models.architecture import Architecture, stored_shapes
+from nemo_rl.models.architecture import SCORE, Architecture, stored_shapes
 from nemo_rl.models.settings import LoraSettings, ModelSettings
 from nemo_rl.models.tensors import TensorFiles
 
 WEIGHTS_FILE = "adapter_model.safetensors"
-_CONFIG_FILE = "adapter_config.json"
+CONFIG_FILE = "adapter_config.json"
 _PREFIX = "base_model.model."
 _VARIANTS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
 
 
-def read_adapter(model: ModelSettings, architecture: Architecture) -> TensorFiles:
+def read_adapter(model: ModelSettings, architecture: Architecture, scored: bool = False) -> TensorFiles:
     """The adapter to start from, which is empty without `model.lora.path`. It may cover only some linears."""
     lora = model.lora
     if not (lora.path and lora.rank):
         return TensorFiles([])
     owner, folder = f"model.lora.path={lora.path}", Path(lora.path)
     try:
-        config = json.loads((folder / _CONFIG_FILE).read_bytes())
+        config = json.loads((folder / CONFIG_FILE).read_bytes())
         rank, alpha = config["r"], config["lora_alpha"]
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"{owner} is not the folder of a PEFT LoRA adapter: {error}") from error
@@ -36,21 +36,21 @@ def read_adapter(model: ModelSettings, architecture: Architecture) -> TensorFile
         raise UserError(f"{owner} needs model.lora.rank={rank} model.lora.alpha={alpha}")
     files = TensorFiles([folder / WEIGHTS_FILE], lambda name: name.removeprefix(_PREFIX))
     shapes = stored_shapes(architecture.adapters(rank, model.frozen_layers(architecture.layers)))
-    files.expect({name: shape for name, shape in shapes.items() if name in files}, owner)
+    files.expect({name: shape for name, shape in shapes.items() if name in files}, owner, [SCORE] * scored)
     return files
 
 
 def write_adapter(folder: Path, tensors: Mapping[str, Tensor], lora: LoraSettings, base: str, transposed: bool) -> None:
     assert lora.rank
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if SCORE in tensors else "CAUSAL_LM",
         "base_model_name_or_path": base,
         "r": lora.rank,
         "lora_alpha": lora.scale * lora.rank,
         "fan_in_fan_out": transposed,
-        "target_modules": sorted({name.rpartition(".lora_")[0] for name in tensors}),
+        "target_modules": sorted({name.rpartition(".lora_")[0] for name in tensors if name != SCORE}),
     }
-    (folder / _CONFIG_FILE).write_text(json.dumps(config, indent=2))
+    (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
     save_file({_PREFIX + name: tensor for name, tensor in tensors.items()}, folder / WEIGHTS_FILE)

@@ -1,11 +1,14 @@
 """A decoder's shape, and the table from its parameters to Hugging Face's tensors."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_rl.errors import UserError
+from nemo_rl.models.rotary import Rotary
 from nemo_rl.models.weight import Weight
+
+SCORE = "score.weight"  # of a sequence classifier
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,7 @@ class Family:
     """What one `model_type` calls things."""
 
     describe: Callable[[Any], "Architecture"]
+    stem: str  # of its classes in transformers
     fields: frozenset[str]  # config fields that `describe` reads, or that do not change the model
     fixed: Mapping[str, Any]  # config fields that may have this value only
     trunk: str  # prefix of every tensor but the output layer; files may leave it out
@@ -22,6 +26,9 @@ class Family:
     linears: Mapping[str, tuple[str, ...]]
     buffers: tuple[str, ...]  # endings of stored tensors that follow from the config
     transposed: bool = False
+    output: str = "lm_head"
+    language: str = "ForCausalLM"
+    head_norms: Mapping[str, str] = field(default_factory=dict)  # on each head's query and key
 
 
 @dataclass(frozen=True)
@@ -39,25 +46,43 @@ class Architecture:
     gated: bool
     rms_norm: bool
     norm_eps: float
-    attention_bias: bool
-    mlp_bias: bool
     tied: bool
-    rotary: tuple[float, ...] | None  # angle per position of each pair; None for learned positions
+    rotary: Rotary | None  # None for learned positions
+    qkv_bias: bool = False
+    projection_bias: bool = False
+    mlp_bias: bool = False
+    parallel_residual: bool = False  # the MLP reads the layer's input, not the attention's result
+    windows: tuple[int | None, ...] = ()  # for each layer, the keys that a query sees, its own among them
 
-    def check_layout(self, tensor: int, pipeline: int) -> None:
-        sizes = {"attention heads": self.heads, "key/value heads": self.kv_heads, "MLP units": self.ffn}
-        for what, size in sizes.items():
-            if size % tensor:
-                fits = [n for n in range(1, self.heads + 1) if not any(s % n for s in sizes.values())]
-                raise UserError(
-                    f"parallel.tensor={tensor} does not divide the model's {size} {what}. "
-                    f"Use one of {', '.join(map(str, fits))}."
-                )
+    @property
+    def interleaved(self) -> bool:
+        """Whether one matrix holds each head's query, key and value in turn."""
+        return len(self.family.linears["qkv"]) == 1
+
+    def fits(self, tensor: int) -> bool:
+        """Ranks share the rows of each matrix evenly, even where that cuts through a head."""
+        sizes = (self.heads if self.interleaved else self.kv_heads * self.head_size, self.ffn)
+        return tensor <= self.heads and not any(size % tensor for size in sizes)
+
+    def check_layout(self, tensor: int, pipeline: int, owner: str = "the model") -> None:
+        if not self.fits(tensor):
+            fits = ", ".join(str(n) for n in range(1, self.heads + 1) if self.fits(n))
+            raise UserError(
+                f"parallel.tensor={tensor} cannot split {owner}'s {self.heads} attention heads and {self.ffn} MLP "
+                f"units. Use one of {fits}."
+            )
         if pipeline > self.layers:
-            raise UserError(f"parallel.pipeline={pipeline} is more than the model's {self.layers} layers. Lower it.")
+            raise UserError(f"parallel.pipeline={pipeline} is more than {owner}'s {self.layers} layers. Lower it.")
 
-    def weights(self) -> dict[str, Weight]:
-        """Every parameter of the model, by its name in the engine."""
+    def attended(self, rank: int, ranks: int) -> tuple[range, range]:
+        """The query heads, and the key/value heads, that a tensor-parallel rank needs for its share of the output."""
+        group = self.heads // self.kv_heads
+        first, end = self.heads * rank // ranks, -(-self.heads * (rank + 1) // ranks)
+        keys = range(first // group, -(-end // group))
+        return range(first, end) if len(keys) == 1 else range(keys.start * group, keys.stop * group), keys
+
+    def weights(self, language: bool = True) -> dict[str, Weight]:
+        """Every parameter of the model, by its name in the engine. Without `language`, it has no output layer."""
         name = {role: f"{self.family.trunk}{module}" for role, module in self.family.modules.items()}
 
         def vocabulary(module: str) -> Weight:
@@ -65,15 +90,19 @@ class Architecture:
 
         table = {
             "embedding.word_embeddings.weight": vocabulary(name["tokens"]),
-            "output_layer.weight": vocabulary(name["tokens"] if self.tied else "lm_head"),
             **self._norm("decoder.final_layernorm", name["norm"]),
         }
+        if language:
+            table["output_layer.weight"] = vocabulary(name["tokens"] if self.tied else self.family.output)
         if self.rotary is None:
             positions = ((f"{name['positions']}.weight", self.context),)
             table["embedding.position_embeddings.weight"] = Weight(positions, self.hidden)
         for layer in range(self.layers):
             for role, module in self.family.norms.items():
                 table |= self._norm(f"decoder.layers.{layer}.{role}", self._in_layer(layer, module))
+            for role, module in self.family.head_norms.items():
+                stored = ((f"{self._in_layer(layer, module)}.weight", self.head_size),)
+                table[f"decoder.layers.{layer}.{role}"] = Weight(stored)
             for ours, (parts, columns, split, bias) in self._linears(layer).items():
                 table[f"{ours}.weight"] = Weight(_named(parts, "weight"), columns, split, self.family.transposed)
                 if bias:
@@ -101,8 +130,8 @@ class Architecture:
         """For each linear of a layer: its parts, its input size, the axis that is split, and if it has a bias."""
         query, key = self.heads * self.head_size, self.kv_heads * self.head_size
         shapes = {
-            "qkv": ((query, key, key), self.hidden, 0, self.attention_bias),
-            "projection": ((self.hidden,), query, 1, self.attention_bias),
+            "qkv": ((3 * query,) if self.interleaved else (query, key, key), self.hidden, 0, self.qkv_bias),
+            "projection": ((self.hidden,), query, 1, self.projection_bias),
             "up": ((self.ffn,) * (1 + self.gated), self.hidden, 0, self.mlp_bias),
             "down": ((self.hidden,), self.ffn, 1, self.mlp_bias),
         }
@@ -126,6 +155,7 @@ def activation(name: str) -> str:
     known = {
         "gelu": "gelu",
         "gelu_new": "gelu_tanh",
+        "gelu_fast": "gelu_tanh",
         "gelu_pytorch_tanh": "gelu_tanh",
         "relu": "relu",
         "silu": "silu",

@@ -1,14 +1,13 @@
 """From `config.json` to an architecture. A field that is not understood is refused."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 from nemo_rl.errors import UserError
 from nemo_rl.models.architecture import Architecture
-from nemo_rl.models.gpt2 import GPT2
-from nemo_rl.models.llama import LLAMA
+from nemo_rl.models.families import FAMILIES
 
-_FAMILIES = {"gpt2": GPT2, "llama": LLAMA}
 _SHARED = {"model_type", "vocab_size", "tie_word_embeddings", "bos_token_id", "eos_token_id"}
 _FIXED = {"add_cross_attention": False, "is_encoder_decoder": False, "pruned_heads": {}}
 
@@ -26,9 +25,9 @@ INERT = (
 def describe(fields: Mapping[str, Any]) -> Architecture:
     from transformers import AutoConfig
 
-    if (kind := fields.get("model_type")) not in _FAMILIES:
-        raise UserError(f"model_type {kind!r} is not supported; these are: {', '.join(_FAMILIES)}")
-    family = _FAMILIES[kind]
+    if (kind := fields.get("model_type")) not in FAMILIES:
+        raise UserError(f"model_type {kind!r} is not supported; these are: {', '.join(FAMILIES)}")
+    family = FAMILIES[kind]
     fixed = {**_FIXED, **family.fixed}
     for name, value in fields.items():
         if name in fixed and value != fixed[name]:
@@ -38,4 +37,8 @@ def describe(fields: Mapping[str, Any]) -> Architecture:
                 f"the config field {name!r} is not understood. "
                 "If it does not change what the model computes, remove it from config.json."
             )
-    return family.describe(AutoConfig.for_model(**fields))
+    try:
+        config = AutoConfig.for_model(**copy.deepcopy(fields))
+    except Exception as error:
+        raise UserError(f"transformers refuses its config: {' '.join(str(error).split()):.300}") from error
+    return family.describe(config)

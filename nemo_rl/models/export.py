@@ -1,10 +1,11 @@
 """From a checkpoint and its base model to a Hugging Face folder, one tensor at a time."""
 
+import copy
 import json
 import shutil
 from collections.abc import Iterator
-from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -14,21 +15,33 @@ from torch import Tensor
 from nemo_rl import storage
 from nemo_rl.errors import UserError
 from nemo_rl.models.adapter import write_adapter
-from nemo_rl.models.architecture import stored_shapes
-from nemo_rl.models.checkpoint import Checkpoint
-from nemo_rl.models.settings import ModelSettings
+from nemo_rl.models.architecture import SCORE, stored_shapes
+from nemo_rl.models.checkpoint import WEIGHTS, Checkpoint
 from nemo_rl.models.source import EXPORT_FILE, HEADS_FILE, Source
-from nemo_rl.models.tensors import write_tensors
+from nemo_rl.models.tensors import write_model
+from nemo_rl.settings import Location, Settings
 
-_TRAINED = "policy/weight/"
+
+class _Base(Settings):
+    path: Location | None = None  # where the base model is now, if it has moved
 
 
-def export(checkpoint: Checkpoint, source: Source, folder: Path) -> None:
-    staged = storage.scratch(folder)
-    shutil.rmtree(staged, ignore_errors=True)
-    staged.mkdir(parents=True)
+class ExportSettings(Settings):
+    checkpoint: Location
+    output: Location
+    merged: bool = True
+    model: _Base = _Base()
+
+
+def export(checkpoint: Checkpoint, source: Source, folder: Path, merged: bool = True) -> None:
+    """Without `merged`, the folder is a LoRA adapter alone."""
+    staged, made = storage.scratch(folder), _Export(checkpoint, source)
+    if not (merged or made.adapter):
+        raise UserError(f"{checkpoint.folder} was not trained with LoRA, so it has no adapter")
     try:
-        _write(checkpoint, source, staged)
+        shutil.rmtree(staged, ignore_errors=True)
+        staged.mkdir(parents=True)
+        made.write(staged, merged)
         storage.publish(folder)
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot write {folder}: {error}. The checkpoint is whole.") from error
@@ -36,15 +49,15 @@ def export(checkpoint: Checkpoint, source: Source, folder: Path) -> None:
         shutil.rmtree(staged, ignore_errors=True)
 
 
-def export_to(path: Path, folder: Path, base: str | None) -> None:
-    """Export any checkpoint to a new folder. `base` is where its base model is now, if that has moved."""
-    if folder.exists():
+def export_to(settings: ExportSettings) -> Path:
+    """Export any checkpoint to a new folder. Returns the checkpoint's own."""
+    if (folder := Path(settings.output).expanduser()).exists():
         raise UserError(f"output={folder} already exists")
-    checkpoint = Checkpoint(path)
-    source = Source(base or checkpoint.state["model"]["path"])
-    if source.fingerprint() != checkpoint.state["run"]["identity"]["model.path"]:
-        raise UserError(f"{source.path} is not the base model of {path}. Name that one with model.path.")
-    export(checkpoint, source, folder)
+    checkpoint = Checkpoint.find(settings.checkpoint)
+    source = Source(settings.model.path or checkpoint.model.path, checkpoint.model.chat_template)
+    checkpoint.check_base(source)
+    export(checkpoint, source, folder, settings.merged)
+    return checkpoint.folder
 
 
 def exported_step(folder: Path) -> int | None:
@@ -52,53 +65,71 @@ def exported_step(folder: Path) -> int | None:
     return json.loads(path.read_bytes())["step"] if path.exists() else None
 
 
-def _write(checkpoint: Checkpoint, source: Source, folder: Path) -> None:
-    lora = ModelSettings.parse(checkpoint.state["model"]).lora
-    transposed = source.architecture.family.transposed
-    names = [name.removeprefix(_TRAINED) for name in checkpoint.tensors.shapes if name.startswith(_TRAINED)]
+class _Export:
+    def __init__(self, checkpoint: Checkpoint, source: Source) -> None:
+        self._checkpoint, self._source, self._family = checkpoint, source, source.architecture.family
+        self._names = [name.removeprefix(WEIGHTS) for name in checkpoint.tensors.shapes if name.startswith(WEIGHTS)]
+        self._classifier = SCORE in self._names
+        self.adapter = {name: self._read(name) for name in self._names if ".lora_" in name}
+        # Rounding a merged adapter to bf16 would lose most of what it learned.
+        self._dtype = "float32" if self.adapter else checkpoint.state["dtype"]
 
-    def trained(name: str) -> Tensor:
-        return checkpoint.tensors.read(_TRAINED + name)
+    def _read(self, name: str) -> Tensor:
+        return self._checkpoint.tensors.read(WEIGHTS + name) if name in self._names else self._source.tensors.read(name)
 
-    adapter = {name: trained(name) for name in names if ".lora_" in name}
-    # Rounding a merged adapter to bf16 would lose most of what it learned.
-    dtype = "float32" if adapter else checkpoint.state["dtype"]
-    shapes = stored_shapes(source.architecture.weights())
+    def write(self, folder: Path, merged: bool) -> None:
+        state, tokenizer = self._checkpoint.state, self._tokenizer()
+        tokenizer.save_pretrained(folder)
+        if self.adapter:
+            tensors = self.adapter | ({SCORE: self._read(SCORE)} if self._classifier else {})
+            home = folder / "adapter" if merged else folder
+            write_adapter(home, tensors, self._checkpoint.model.lora, self._source.path, self._family.transposed)
+        if merged:
+            write_model(self._weights(), folder)
+            _write_json(folder / "config.json", self._config(tokenizer))
+        if merged and not self._classifier:
+            _write_json(folder / "generation_config.json", self._generation_config())
+        if state["head_settings"]:
+            save_file(
+                {name: self._read(name) for name in self._names if name.startswith("heads.")}, folder / HEADS_FILE
+            )
+        if "q_heads" in state["head_settings"]:
+            shutil.copyfile(Path(__file__).with_name("steering.py"), folder / "steering.py")
+        about = {"step": self._checkpoint.step, "algorithm": state["head_settings"]}
+        about |= {"trained_with": state["run"]["identity"]["algorithm"], "chat": state["algorithm"].get("chat")}
+        _write_json(folder / EXPORT_FILE, about)
 
-    def weights() -> Iterator[tuple[str, Tensor]]:
-        for name in shapes:
-            tensor = trained(name) if name in names else source.tensors.read(name)
-            module = name.removesuffix(".weight")
-            if f"{module}.lora_A.weight" in adapter:
-                change = adapter[f"{module}.lora_B.weight"] @ adapter[f"{module}.lora_A.weight"]
-                tensor.add_(change.T if transposed else change, alpha=lora.scale)
-            yield name, tensor.to(getattr(torch, dtype))
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        table = self._source.architecture.weights(language=not self._classifier)
+        for name in [*stored_shapes(table), *[SCORE] * self._classifier]:
+            tensor, module = self._read(name), name.removesuffix(".weight")
+            if f"{module}.lora_A.weight" in self.adapter:
+                change = self.adapter[f"{module}.lora_B.weight"] @ self.adapter[f"{module}.lora_A.weight"]
+                tensor.add_(change.T if self._family.transposed else change, alpha=self._checkpoint.model.lora.scale)
+            yield name, tensor.to(getattr(torch, self._dtype))
 
-    _name_files(write_tensors(weights(), (folder / f"{number}.safetensors" for number in count())))
-    config = {name: value for name, value in source.config.items() if name != "torch_dtype"} | {"dtype": dtype}
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
-    for path in source.folder.glob("generation_config.json"):
-        shutil.copyfile(path, folder / path.name)
-    source.tokenizer.save_pretrained(folder)
-    if adapter:
-        write_adapter(folder / "adapter", adapter, lora, source.path, transposed)
-    about = {"step": checkpoint.step, "algorithm": checkpoint.state["head_settings"]}
-    if about["algorithm"]:
-        save_file({name: trained(name) for name in names if name.startswith("heads.")}, folder / HEADS_FILE)
-    (folder / EXPORT_FILE).write_text(json.dumps(about, indent=2))
+    def _tokenizer(self) -> Any:
+        """A classifier is read at the last id that is not padding, so its padding must not be an end of text."""
+        tokenizer = copy.deepcopy(self._source.tokenizer)
+        if self._classifier:
+            ids = (tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id, *range(len(tokenizer))[::-1])
+            tokenizer.pad_token_id = next(token for token in ids if token not in {None, *self._source.eos_ids})
+        return tokenizer
+
+    def _config(self, tokenizer: Any) -> dict[str, Any]:
+        config = {name: value for name, value in self._source.config.items() if name != "torch_dtype"}
+        kind = "ForSequenceClassification" if self._classifier else self._family.language
+        if self._classifier:
+            config.pop("_num_labels", None)
+            config |= {"id2label": {0: "reward"}, "label2id": {"reward": 0}, "pad_token_id": tokenizer.pad_token_id}
+        return config | {"architectures": [self._family.stem + kind], "dtype": self._dtype}
+
+    def _generation_config(self) -> dict[str, Any]:
+        """The base model's, stopping at every id that ended a reply in training."""
+        config = {"bos_token_id": self._source.config.get("bos_token_id")} | self._source.generation_config
+        ends = sorted(self._source.eos_ids)
+        return config | {"eos_token_id": ends if len(ends) > 1 else ends[0]}
 
 
-def _name_files(homes: dict[str, Path]) -> None:
-    """Give the weight files Hugging Face's names, and an index if there are several."""
-    files = list(dict.fromkeys(homes.values()))
-    if len(files) == 1:
-        files[0].rename(files[0].with_name("model.safetensors"))
-        return
-    names = {path: f"model-{number:05}-of-{len(files):05}.safetensors" for number, path in enumerate(files, 1)}
-    index = {
-        "metadata": {"total_size": sum(path.stat().st_size for path in files)},
-        "weight_map": {key: names[path] for key, path in homes.items()},
-    }
-    files[0].with_name("model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    for path, name in names.items():
-        path.rename(path.with_name(name))
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2))

@@ -1,9 +1,10 @@
 """The `model.*` settings."""
 
-from typing import Literal, Self
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
 import torch
-from pydantic import NonNegativeInt, PositiveFloat, model_validator
+from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, model_validator
 
 from nemo_rl.errors import UserError
 from nemo_rl.settings import Location, Settings
@@ -25,8 +26,17 @@ class LoraSettings(Settings):
         return self
 
 
+def _template(given: str) -> str:
+    """A file's text takes the place of its name, so that a checkpoint holds the template itself."""
+    try:
+        return given if "{{" in given else Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"cannot read it: {error}") from None
+
+
 class ModelSettings(Settings):
     path: Location
+    chat_template: Annotated[Location, AfterValidator(_template)] | None = None
     num_layers_unfrozen: NonNegativeInt | None = None
     lora: LoraSettings = LoraSettings()
     attention: Literal["auto", "flash", "sdpa"] = "auto"

@@ -1,4 +1,4 @@
-"""The model that a run starts from: a Hugging Face folder, or a repository on the Hub."""
+"""The model that a run starts from: a Hugging Face folder, a repository on the Hub, or a NeMo checkpoint."""
 
 import hashlib
 import json
@@ -7,46 +7,51 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from nemo_rl.errors import UserError
-from nemo_rl.models.architecture import stored_shapes
+from nemo_rl.models.architecture import SCORE, stored_shapes
 from nemo_rl.models.config import INERT, describe
-from nemo_rl.models.tensors import TensorFiles
+from nemo_rl.models.nemo import Converted, is_nemo
+from nemo_rl.models.tensors import INDEX_FILE, TensorFiles
 from nemo_rl.settings import listed
+from nemo_rl.storage import file_digest
 
 HEADS_FILE = "heads.safetensors"
 EXPORT_FILE = "nemo_rl.json"
-_INDEX_FILE = "model.safetensors.index.json"
 
 
 class Source:
     """Making one reads and checks the config. The weights are fetched when first asked for."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self._local = Path(path).expanduser().is_dir()
+    def __init__(self, path: str, chat_template: str | None = None, key: str = "model.path") -> None:
+        self.path, self.label, self._chat_template = path, f"{key}={path}", chat_template
+        local = Path(path).expanduser()
+        self._nemo = Converted(local) if is_nemo(local) else None
+        self._local = local.exists()
+        if self._local and not (self._nemo or local.is_dir()):
+            raise UserError(f"{self.label} is a file, and no .nemo archive. Name the model's folder.")
         small = ["*.json", "*.txt", "*.jinja", "*.model", HEADS_FILE]
-        self.folder = Path(path).expanduser() if self._local else self._download(small)
+        self.folder = self._nemo.folder if self._nemo else local if self._local else self._download(small)
         self.config = self._json("config.json")
+        if not self.config and (base := self._json("adapter_config.json").get("base_model_name_or_path")):
+            raise UserError(f"{self.label} is a LoRA adapter. Use model.path={base} model.lora.path={path}")
         if not self.config:
-            raise UserError(f"model.path={path} has no config.json, so it is not a Hugging Face model")
+            raise UserError(f"{self.label} has no config.json, so it is not a Hugging Face model")
+        self.classifier = any(name.endswith("Classification") for name in self.config.get("architectures") or ())
         try:
             self.architecture = describe(self.config)
         except UserError as error:
-            raise UserError(f"model.path={path}: {error}") from None
+            raise UserError(f"{self.label}: {error}") from None
 
     def _download(self, patterns: list[str], revision: str | None = None) -> Path:
         from huggingface_hub import snapshot_download
 
-        if self.path.startswith(("/", ".", "~")) or self.path.count("/") > 1:
-            raise UserError(f"model.path={self.path}: no such folder")
+        if self.path.startswith(("/", ".", "~")) or self.path.count("/") > 1 or self.path.endswith(".nemo"):
+            raise UserError(f"{self.label}: no such file or folder")
         try:
             return Path(snapshot_download(self.path, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
         except Exception as error:
             raise UserError(
-                f"model.path={self.path} is not a folder, and the Hub did not give it: "
-                f"{str(error).strip().splitlines()[0]}"
+                f"{self.label} is not a folder, and the Hub did not give it: {str(error).strip().splitlines()[0]}"
             ) from error
 
     def _json(self, name: str) -> dict[str, Any]:
@@ -61,46 +66,66 @@ class Source:
         from transformers import AutoTokenizer
 
         if not any((self.folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
-            raise UserError(f"model.path={self.path} has no tokenizer: save one in that folder")
-        return AutoTokenizer.from_pretrained(self.folder)
+            raise UserError(f"{self.label} has no tokenizer: save one in that folder")
+        tokenizer = AutoTokenizer.from_pretrained(self.folder)
+        tokenizer.chat_template = self._chat_template or tokenizer.chat_template
+        return tokenizer
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        return self._json("generation_config.json")
+
+    @property
+    def exported(self) -> dict[str, Any]:
+        """What our export says of its run. Empty for any other model."""
+        return self._json(EXPORT_FILE)
 
     @cached_property
     def eos_ids(self) -> frozenset[int]:
         """Every id that ends a reply. Nothing else is taken from the model's generation config."""
-        stated = [self._json("generation_config.json").get("eos_token_id"), self.config.get("eos_token_id")]
+        stated = [self.generation_config.get("eos_token_id"), self.config.get("eos_token_id")]
         ids = [token for entry in [*stated, self.tokenizer.eos_token_id] for token in listed(entry)]
         return frozenset(token for token in ids if token < self.architecture.vocabulary)
 
     @property
     def head_settings(self) -> dict[str, Any]:
         """The `algorithm.*` settings that an export's heads were made and decoded with."""
-        return self._json(EXPORT_FILE).get("algorithm", {}) if self.heads.shapes else {}
+        return self.exported.get("algorithm", {}) if self.heads.shapes else {}
 
     @cached_property
     def files(self) -> list[Path]:
-        names = sorted(set(self._json(_INDEX_FILE).get("weight_map", {}).values())) or ["model.safetensors"]
+        if self._nemo:
+            self._nemo.write_weights()
+        names = sorted(set(self._json(INDEX_FILE).get("weight_map", {}).values())) or ["model.safetensors"]
         if not self._local:
             self._download(names, revision=self.folder.name)
         if missing := [name for name in names if not (self.folder / name).exists()]:
-            raise UserError(f"model.path={self.path} has no {missing[0]}. Only safetensors weights are read.")
+            raise UserError(f"{self.label} has no {missing[0]}. Only safetensors weights are read.")
         return [self.folder / name for name in names]
 
     @cached_property
     def tensors(self) -> TensorFiles:
-        family, table = self.architecture.family, self.architecture.weights()
-        files = TensorFiles(
-            self.files, lambda name: name if name.startswith((family.trunk, "lm_head.")) else family.trunk + name
-        )
+        a, family = self.architecture, self.architecture.family
+        output, shapes = f"{family.output}.weight", stored_shapes(a.weights(language=not self.classifier))
+        outside = {"lm_head.weight": output, output: output, SCORE: SCORE}
+        files = TensorFiles(self.files, lambda name: outside.get(name, family.trunk + name.removeprefix(family.trunk)))
         derived = [name for name in files.shapes if name.endswith(family.buffers)]
-        files.expect(stored_shapes(table), f"model.path={self.path}", allowed=[*derived, "lm_head.weight"])
-        (output,) = table["output_layer.weight"].shapes()
-        copied = self.architecture.tied and "lm_head.weight" in files
-        if copied and not torch.equal(files.read("lm_head.weight"), files.read(output)):
+        shapes |= {SCORE: (1, a.hidden)} if self.classifier else {}
+        files.expect(shapes, self.label, allowed=[*derived, output])
+        if a.tied and output in files and not files.same(output, f"{family.trunk}{family.modules['tokens']}.weight"):
             raise UserError(
-                f"model.path={self.path} has an lm_head.weight that differs from its embeddings. "
+                f"{self.label} has an {output} that differs from its embeddings. "
                 "Set tie_word_embeddings to false in its config.json."
             )
         return files
+
+    @property
+    def readable(self) -> bool:
+        """Whether its weights are stored as we can read them."""
+        try:
+            return bool(self.tensors.shapes)
+        except UserError:
+            return False
 
     @cached_property
     def heads(self) -> TensorFiles:
@@ -112,8 +137,3 @@ class Source:
         with ThreadPoolExecutor() as pool:
             digests = list(pool.map(file_digest, [*self.files, *self.folder.glob(HEADS_FILE)]))
         return hashlib.sha256(json.dumps([fields, digests], sort_keys=True).encode()).hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

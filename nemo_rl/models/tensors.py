@@ -1,7 +1,9 @@
 """Named tensors in safetensors files, whole or in boxes. Only the bytes asked for are read."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -9,10 +11,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from nemo_rl import budgets
 from nemo_rl.errors import UserError
 from nemo_rl.models.weight import Box
 
-_FILE_BYTES = 4 << 30  # also the most that writing holds in host memory
+INDEX_FILE = "model.safetensors.index.json"
 
 
 class TensorFiles:
@@ -58,6 +61,19 @@ class TensorFiles:
         self.fill(Box(name, (0,) * whole.dim(), whole))
         return whole
 
+    def same(self, name: str, other: str) -> bool:
+        """Whether two matrices are equal, read a few rows at a time."""
+        if self.shapes[name] != self.shapes[other]:
+            return False
+        rows, columns = self.shapes[name]
+        for start in range(0, rows, 1024):
+            pair = torch.empty(2, min(1024, rows - start), columns, device="cpu")
+            self.fill(Box(name, (start, 0), pair[0]))
+            self.fill(Box(other, (start, 0), pair[1]))
+            if not torch.equal(*pair):
+                return False
+        return True
+
     def expect(self, shapes: Mapping[str, tuple[int, ...]], owner: str, allowed: Iterable[str] = ()) -> None:
         """Refuse files that do not hold exactly these tensors, besides any of `allowed`."""
         if extra := self.shapes.keys() - shapes.keys() - set(allowed):
@@ -73,7 +89,9 @@ def box_key(box: Box) -> str:
     return f"{box.name}@{','.join(map(str, box.offset))}"
 
 
-def write_tensors(tensors: Iterable[tuple[str, Tensor]], paths: Iterator[Path]) -> dict[str, Path]:
+def write_tensors(
+    tensors: Iterable[tuple[str, Tensor]], paths: Iterator[Path], file_bytes: int | None = None
+) -> dict[str, Path]:
     """Write into as many of `paths` as are needed. Returns the file of each key."""
     homes: dict[str, Path] = {}
     held: dict[str, Tensor] = {}
@@ -89,7 +107,7 @@ def write_tensors(tensors: Iterable[tuple[str, Tensor]], paths: Iterator[Path]) 
         held.clear()
 
     for key, tensor in tensors:
-        if held and size + tensor.nbytes > _FILE_BYTES:
+        if held and size + tensor.nbytes > (file_bytes or budgets.FILE_BYTES):
             flush()
             size = 0
         held[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
@@ -97,3 +115,15 @@ def write_tensors(tensors: Iterable[tuple[str, Tensor]], paths: Iterator[Path]) 
     if held:
         flush()
     return homes
+
+
+def write_model(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int | None = None) -> None:
+    """Write under Hugging Face's file names, with an index if there are several files."""
+    homes = write_tensors(tensors, (folder / f"{number}.safetensors" for number in count()), file_bytes)
+    files = list(dict.fromkeys(homes.values()))
+    names = {path: f"model-{number:05}-of-{len(files):05}.safetensors" for number, path in enumerate(files, 1)}
+    if len(files) > 1:
+        size, places = sum(path.stat().st_size for path in files), {key: names[path] for key, path in homes.items()}
+        (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
+    for path, name in names.items():
+        path.rename(folder / (name if len(files) > 1 else "model.safetensors"))

@@ -8,16 +8,27 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Self
 
 import numpy as np
+from pydantic import BeforeValidator
 
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError, exits
+from nemo_rl.settings import locate
 
 Scores = list[float | None]
 
 _GRACE_SECONDS = 10
+
+
+def _name_or_function(value: Any) -> Any:
+    if not (value is None or isinstance(value, str) or callable(value)):
+        raise ValueError("should be file.py:name, or a function")
+    return value
+
+
+NamedFunction = Annotated[Any, BeforeValidator(_name_or_function)]
 
 
 @dataclass(frozen=True)
@@ -32,27 +43,31 @@ class Sample:
 
 
 class Function:
-    """A reward or metric function, which is given by keyword the arguments that it accepts."""
+    """A reward, metric or judge function, which is given by keyword the arguments that it accepts."""
 
     def __init__(self, function: Callable[..., Any], timeout: float, kind: str = "reward") -> None:
         self.name: str = getattr(function, "__name__", type(function).__name__)
         self._function, self._timeout = function, timeout
-        self._label = f"the {kind} function {self.name}"
+        self._label, self._limit = f"the {kind} function {self.name}", "judge" if kind == "judge" else "reward"
         self._parameters = inspect.signature(function).parameters.values()
 
-    def score(self, samples: Sequence[Sample], tokenizer: Any) -> dict[str, Scores]:
-        return {self.name: self._numbers(self._call(samples, tokenizer), samples)}
+    @classmethod
+    def named(cls, target: Any, key: str, timeout: float, kind: str) -> Self:
+        return cls(locate(target, key) if isinstance(target, str) else target, timeout, kind)
+
+    def score(self, samples: Sequence[Sample], tokenizer: Any, **more: Any) -> dict[str, Scores]:
+        return {self.name: self._numbers(self._call(samples, {"tokenizer": tokenizer, **more}), samples)}
 
     def measure(self, samples: Sequence[Sample], tokenizer: Any) -> dict[str, Scores]:
         """Metrics by name: each a number for every sample, or one for all."""
-        result = self._call(samples, tokenizer)
+        result = self._call(samples, {"tokenizer": tokenizer})
         named = result if isinstance(result, Mapping) else {self.name: result}
         return {
             str(name): self._numbers([values] * len(samples) if np.ndim(values) == 0 else values, samples)
             for name, values in named.items()
         }
 
-    def _arguments(self, samples: Sequence[Sample], tokenizer: Any) -> dict[str, Any]:
+    def _arguments(self, samples: Sequence[Sample], more: Mapping[str, Any]) -> dict[str, Any]:
         columns = dict.fromkeys(name for sample in samples for name in sample.row.extra)
         offered = {name: [sample.row.extra.get(name) for sample in samples] for name in columns} | {
             "prompts": [sample.row.prompt for sample in samples],
@@ -60,7 +75,7 @@ class Function:
             "completions": _Texts(sample.output for sample in samples),
             "samples": _Texts(sample.text for sample in samples),
             "completion_ids": [sample.tokens for sample in samples],
-            "tokenizer": tokenizer,
+            **more,
         }
         for wanted in self._parameters:
             named = wanted.kind not in (wanted.VAR_POSITIONAL, wanted.VAR_KEYWORD)
@@ -70,9 +85,9 @@ class Function:
             return offered
         return {wanted.name: offered[wanted.name] for wanted in self._parameters if wanted.name in offered}
 
-    def _call(self, samples: Sequence[Sample], tokenizer: Any) -> Any:
-        arguments = self._arguments(samples, tokenizer)
-        late = f"{self._label} took more than reward.timeout={self._timeout:g} seconds"
+    def _call(self, samples: Sequence[Sample], more: Mapping[str, Any]) -> Any:
+        arguments = self._arguments(samples, more)
+        late = f"{self._label} took more than {self._limit}.timeout={self._timeout:g} seconds"
         try:
             with _deadline(self._timeout, f"{late} on {len(samples)} samples, the first being {samples[0]}"):
                 return self._function(**arguments)

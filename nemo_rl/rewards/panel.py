@@ -1,33 +1,23 @@
 """All of a run's rewards, weighted and summed, with the work spread over the ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 import numpy as np
-import torch
 from pydantic import BeforeValidator, PositiveFloat, model_validator
 
 from nemo_rl.policy import Policy
-from nemo_rl.rewards.classifier import Classifier
-from nemo_rl.rewards.function import Function, Sample, Scores
-from nemo_rl.settings import Location, Settings, listed, locate
-
-
-def _named_function(value: Any) -> Any:
-    if not (isinstance(value, str) or callable(value)):
-        raise ValueError("should be file.py:name, or a function")
-    return value
-
-
-_Function = Annotated[Any, BeforeValidator(_named_function)]
+from nemo_rl.rewards.classifier import Classifier, Host
+from nemo_rl.rewards.function import Function, NamedFunction, Sample, Scores
+from nemo_rl.settings import Location, Settings, listed
 
 
 class RewardSettings(Settings):
-    fn: Annotated[tuple[_Function, ...], BeforeValidator(listed)] = ()
+    fn: Annotated[tuple[NamedFunction, ...], BeforeValidator(listed)] = ()
     model: Annotated[tuple[Location, ...], BeforeValidator(listed)] = ()
     weights: Annotated[tuple[float, ...], BeforeValidator(listed)] = ()
     label: str | None = None
-    metric_fn: _Function | None = None
+    metric_fn: NamedFunction | None = None
     timeout: PositiveFloat = 600
 
     @model_validator(mode="after")
@@ -39,13 +29,11 @@ class RewardSettings(Settings):
 
 class Panel:
     def __init__(self, settings: RewardSettings) -> None:
-        def function(target: str | Callable[..., Any], key: str, kind: str) -> Function:
-            return Function(locate(target, key) if isinstance(target, str) else target, settings.timeout, kind)
-
-        self._classifiers = [Classifier(path, settings.label) for path in settings.model]
-        self._scorers: list[Function | Classifier] = [function(fn, "reward.fn", "reward") for fn in settings.fn]
-        self._scorers += self._classifiers
-        self._metrics = function(settings.metric_fn, "reward.metric_fn", "metric") if settings.metric_fn else None
+        self._functions = [Function.named(fn, "reward.fn", settings.timeout, "reward") for fn in settings.fn]
+        self.classifiers = [Classifier(path, settings.label) for path in settings.model]
+        self._scorers: list[Function | Classifier] = [*self._functions, *self.classifiers]
+        metric = settings.metric_fn
+        self._metrics = Function.named(metric, "reward.metric_fn", settings.timeout, "metric") if metric else None
         names = [scorer.name for scorer in self._scorers]
         for number, scorer in enumerate(self._scorers, 1):
             scorer.name += f"_{number}" if names.count(scorer.name) > 1 else ""
@@ -55,9 +43,9 @@ class Panel:
     def __bool__(self) -> bool:
         return bool(self._scorers or self._metrics)
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> None:
-        for classifier in self._classifiers:
-            classifier.load(device, dtype)
+    def load(self, host: Host) -> None:
+        for classifier in self.classifiers:
+            classifier.load(host)
 
     def score(
         self, policy: Policy, samples: Sequence[Sample], tokenizer: Any, group_size: int = 1
@@ -66,11 +54,13 @@ class Panel:
 
         def score_share(groups: np.ndarray) -> dict[str, Scores]:
             share = samples[groups[0] * group_size : (groups[-1] + 1) * group_size]
-            return {name: x for scorer in self._scorers for name, x in scorer.score(share, tokenizer).items()}
+            return {name: x for scorer in self._functions for name, x in scorer.score(share, tokenizer).items()}
 
         groups = len(samples) // group_size
         shares = policy.map(score_share, np.array_split(range(groups), min(groups, policy.workers)))
         parts = {name: [score for share in shares for score in share[name]] for name in shares[0]}
+        for classifier in self.classifiers:
+            parts |= classifier.score(policy, samples)
         totals: Scores = []
         for number in range(len(samples)):
             terms = [weight * x for name, weight in self.weights.items() if (x := parts[name][number]) is not None]

@@ -5,25 +5,27 @@ from typing import Any
 
 import torch
 
+from nemo_rl.algorithms.base import Algorithm
+from nemo_rl.data.rows import Answers
 from nemo_rl.errors import UserError
-from nemo_rl.models.architecture import Architecture
-from nemo_rl.rewards.panel import RewardSettings
 
-BUILT_IN = "built-in"  # as `model.path`, the task's own model
+BUILT_IN = "built-in"  # as `model.path` or `algorithm.teacher`, the task's own model
 
 
 class Task:
     """`home` is a folder of the run, for what is costly to make and must be the same on a resume."""
 
-    def train(self, home: Path, model: str, reward: RewardSettings, online: bool, device: torch.device) -> list[Any]:
-        """Prompts if the algorithm is online, and otherwise scored samples."""
+    def sample(self, answers: Answers | None) -> list[Any] | None:
+        """Training rows with such answers, or prompts alone. None if they take a model to make."""
+        raise NotImplementedError
+
+    def generate(self, home: Path, algorithm: Algorithm, device: torch.device) -> list[Any]:
+        """The rows that `sample` cannot give."""
         raise NotImplementedError
 
     def eval(self) -> list[Any]:
         raise NotImplementedError
 
-    def architecture(self) -> Architecture:
+    def model(self, home: Path, seed: int, role: str, weights: bool) -> str:
+        """The folder of a `learner`, which starts from nothing, an `improver` or a `teacher`."""
         raise UserError("this task has no built-in model: set model.path")
-
-    def model(self, home: Path, seed: int, online: bool) -> str:
-        raise NotImplementedError

@@ -2,11 +2,9 @@
 
 import random
 import re
-from pathlib import Path
 from typing import Any
 
-import torch
-
+from nemo_rl.data.rows import Answers
 from nemo_rl.errors import UserError
 from nemo_rl.tasks import Task
 
@@ -32,9 +30,9 @@ def _questions() -> list[dict[str, Any]]:
 
 
 class Arithmetic(Task):
-    def train(self, home: Path, model: str, reward: Any, online: bool, device: torch.device) -> list[Any]:
-        if not online:
-            raise UserError("task=arithmetic has no scored samples: use an online algorithm, or set data.train")
+    def sample(self, answers: Answers | None) -> list[Any]:
+        if answers:
+            raise UserError("task=arithmetic has only prompts: use an online algorithm, or set data.train")
         return _questions()[_HELD_OUT:]
 
     def eval(self) -> list[Any]:

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from nemo_rl import storage
-from nemo_rl.models.architecture import Architecture
-from nemo_rl.models.config import describe
+from nemo_rl.data.rows import Answers
 from nemo_rl.tasks import Task
 
 _EDGES = (
@@ -63,11 +62,26 @@ def walks(count: int = 1000) -> list[str]:
     return made
 
 
+def _best_walks() -> list[str]:
+    data = walks()
+    scores = dict(zip(data, optimality(data), strict=True))
+    best = {start: max(score for walk, score in scores.items() if walk[0] == start) for start in STARTS}
+    return [walk for walk in data if scores[walk] == best[walk[0]]]
+
+
+def _pairs() -> list[dict[str, str]]:
+    """Each walk that is not the best from its start, against one that is."""
+    best, choose = _best_walks(), random.Random(0).choice
+    rivals = {start: [walk for walk in best if walk[0] == start] for start in STARTS}
+    worse = [walk for walk in walks() if walk not in best]
+    return [{"prompt": walk[0], "chosen": choose(rivals[walk[0]])[1:], "rejected": walk[1:]} for walk in worse]
+
+
 class RandomWalks(Task):
-    def train(self, home: Path, model: str, reward: Any, online: bool, device: torch.device) -> list[Any]:
-        if online:
-            return self.eval()
-        data = walks()
+    def sample(self, answers: Answers | None) -> list[Any]:
+        if answers not in ("scored", "plain"):
+            return _pairs() if answers else self.eval()
+        data = walks() if answers == "scored" else _best_walks()
         return [
             {"prompt": walk[0], "completion": walk[1:], "reward": r}
             for walk, r in zip(data, optimality(data), strict=True)
@@ -76,21 +90,30 @@ class RandomWalks(Task):
     def eval(self) -> list[Any]:
         return [{"prompt": node} for node in STARTS]
 
-    def architecture(self) -> Architecture:
-        return describe(_CONFIG)
+    def model(self, home: Path, seed: int, role: str, weights: bool) -> str:
+        """A small GPT-2: random, or taught to walk at random, or a wider one taught the best walks."""
+        from transformers import AutoConfig
 
-    def model(self, home: Path, seed: int, online: bool) -> str:
-        """A small GPT-2: random for offline training, and for online training first taught to walk at random."""
-        folder = home / f"{'walker' if online else 'untrained'}-{seed}"
+        name, lessons = {
+            "learner": ("untrained", None),
+            "improver": ("walker", walks),
+            "teacher": ("teacher", _best_walks),
+        }[role]
+        folder, config = (
+            home / f"{name}-{seed}",
+            AutoConfig.for_model(**_CONFIG | {"n_embd": 144} if role == "teacher" else _CONFIG),
+        )
         if not folder.exists():
-            from transformers import AutoConfig, AutoModelForCausalLM
+            saved = config
+            if weights:
+                from transformers import AutoModelForCausalLM
 
-            torch.manual_seed(seed)
-            model, tokenizer = (AutoModelForCausalLM.from_config(AutoConfig.for_model(**_CONFIG)).eval(), _tokenizer())
-            if online:
-                _imitate(model, tokenizer([walk + _END for walk in walks()], padding=True, return_tensors="pt"))
-            model.save_pretrained(storage.scratch(folder))
-            tokenizer.save_pretrained(storage.scratch(folder))
+                torch.manual_seed(seed)
+                saved = AutoModelForCausalLM.from_config(config).eval()
+            if weights and lessons:
+                _imitate(saved, _tokenizer()([walk + _END for walk in lessons()], padding=True, return_tensors="pt"))
+            saved.save_pretrained(storage.scratch(folder))
+            _tokenizer().save_pretrained(storage.scratch(folder))
             storage.publish(folder)
         return str(folder)
 

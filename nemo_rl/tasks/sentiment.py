@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from nemo_rl import console, storage
-from nemo_rl.data.rows import Row
+from nemo_rl.algorithms.base import Algorithm
+from nemo_rl.data.rows import Answers, Row
 from nemo_rl.errors import UserError
 from nemo_rl.rewards.classifier import Classifier
 from nemo_rl.rewards.function import Sample
@@ -44,9 +45,13 @@ _REPLIES, _REPLY_TOKENS = 16, 24
 
 
 class Sentiment(Task):
-    def train(self, home: Path, model: str, reward: RewardSettings, online: bool, device: torch.device) -> list[Any]:
-        if online:
-            return list(_PROMPTS)
+    def sample(self, answers: Answers | None) -> list[Any] | None:
+        if answers not in (None, "scored"):
+            raise UserError("task=sentiment has only prompts and scored samples: set data.train")
+        return None if answers else list(_PROMPTS)
+
+    def generate(self, home: Path, algorithm: Algorithm, device: torch.device) -> list[Any]:
+        model, reward = algorithm.source.path, algorithm.reward
         path = home / "scored-samples.json"
         if not path.exists():
             if not reward.model:
@@ -75,10 +80,10 @@ def _scored_samples(path: str, reward: RewardSettings, device: torch.device) -> 
         for _ in range(_REPLIES):
             replies = model.generate(**tokenizer(prompts, return_tensors="pt").to(device), **options)[:, length:]
             for prompt, text in zip(prompts, tokenizer.batch_decode(replies, skip_special_tokens=True), strict=True):
-                samples.append(Sample(Row(prompt, prompt, None, None, {}), text, prompt + text, []))
+                samples.append(Sample(Row(prompt, prompt), text, prompt + text, []))
     classifier = Classifier(reward.model[0], reward.label)
-    classifier.load(device, torch.float32)
-    scores = classifier.score(samples, None)[classifier.name]
+    classifier.load_whole(device, torch.float32)
+    scores = classifier.score(None, samples)[classifier.name]
     return [{"prompt": s.row.prompt, "completion": s.output, "reward": r} for s, r in zip(samples, scores, strict=True)]
 
 

@@ -3,12 +3,9 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-
-from safetensors.torch import save_file
-from torch import Tensor
 
 from nemo_rl import storage
 from nemo_rl.errors import UserError, out_of_memory
@@ -17,10 +14,11 @@ from nemo_rl.models.nemo.config import CONFIG_FILES, read_config
 from nemo_rl.models.nemo.tokenizer import read_tokenizer, save_tokenizer
 from nemo_rl.models.nemo.translation import Translation
 from nemo_rl.models.nemo.weights import read_weights
+from nemo_rl.models.tensors import INDEX_FILE, write_model
 
 _VERSION = 1  # raise it when the same checkpoint would be converted differently
 _FILE_BYTES = 512 << 20
-_ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json")
+_ENTRY_FILES = ("model.safetensors", INDEX_FILE)
 
 
 def is_nemo(path: Path) -> bool:
@@ -33,10 +31,8 @@ class Converted:
     """Making one puts the config and the tokenizer in `folder`. Any number of processes may do so at once."""
 
     def __init__(self, path: Path) -> None:
-        from huggingface_hub import cached_assets_path
-
         self.path = path
-        self.folder = cached_assets_path("nemo-rl-trainer", "models") / _key(path)
+        self.folder = storage.cache("models") / _key(path)
         self._work = self.folder.with_name(f".{self.folder.name}.work")
         if not self.folder.exists():
             with self._turn():
@@ -110,21 +106,3 @@ def _key(path: Path) -> str:
     files = sorted(file for file in root.rglob("*") if file.is_file()) if root.is_dir() else [root]
     stamps = [(str(file), (about := file.stat()).st_size, about.st_mtime_ns, about.st_ctime_ns) for file in files]
     return hashlib.sha256(json.dumps([_VERSION, stamps]).encode()).hexdigest()[:24]
-
-
-def write_model(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int) -> None:
-    homes: dict[str, str] = {}
-    held: dict[str, Tensor] = {}
-
-    def flush() -> None:
-        name = f"model-{len(set(homes.values())) + 1:05}.safetensors"
-        save_file(held, folder / name, metadata={"format": "pt"})
-        homes.update(dict.fromkeys(held, name))
-        held.clear()
-
-    for name, tensor in tensors:
-        if held and sum(other.nbytes for other in held.values()) + tensor.nbytes > file_bytes:
-            flush()
-        held[name] = tensor.contiguous().clone()
-    flush()
-    (folder / _ENTRY_FILES[1]).write_text(json.dumps({"metadata": {}, "weight_map": homes}, indent=2))

@@ -20,7 +20,8 @@ def _describe(config: Any) -> Architecture:
         gated=False,
         rms_norm=False,
         norm_eps=config.layer_norm_epsilon,
-        attention_bias=True,
+        qkv_bias=True,
+        projection_bias=True,
         mlp_bias=True,
         tied=config.tie_word_embeddings,
         rotary=None,
@@ -29,6 +30,8 @@ def _describe(config: Any) -> Architecture:
 
 GPT2 = Family(
     describe=_describe,
+    stem="GPT2",
+    language="LMHeadModel",
     fields=frozenset(
         {"n_positions", "n_embd", "n_layer", "n_head", "n_inner", "activation_function", "layer_norm_epsilon"}
         | {"attn_pdrop", "embd_pdrop", "resid_pdrop", "n_ctx", "reorder_and_upcast_attn"}

@@ -1,0 +1,2 @@
+# @package _global_
+data: {holdout: 0.1}

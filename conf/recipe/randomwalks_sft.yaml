@@ -1,0 +1,5 @@
+# @package _global_
+batch: {size: 64}
+optim: {lr: 2e-3, warmup_steps: 10}
+run: {eval_every: 50}
+trainer: {max_steps: 150}

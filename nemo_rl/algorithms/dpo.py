@@ -1,0 +1,51 @@
+"""Direct preference optimization (Rafailov et al. 2023, arXiv:2305.18290).
+
+    h    = log pi - log pi_ref, summed over an answer
+    loss = -log sigmoid(beta (h_chosen - h_rejected))
+
+Label smoothing makes it conservative DPO: each label is taken to be wrong with that chance.
+"""
+
+from typing import ClassVar
+
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from nemo_rl.algorithms.preference import Referenced, Smoothing, logistic, standing
+from nemo_rl.batch import Batch
+from nemo_rl.policy import Output
+from nemo_rl.settings import Settings
+
+
+class IPOSettings(Settings):
+    beta: PositiveFloat = 0.1
+
+
+class DPOSettings(IPOSettings):
+    label_smoothing: Smoothing = 0.0
+
+
+class DPO(Referenced):
+    Settings: ClassVar[type[IPOSettings]] = DPOSettings
+    answers = "paired"
+
+    def pair_loss(self, batch: Batch, shifts: Tensor) -> Tensor:
+        chosen, rejected = batch.sides(shifts)
+        return logistic(self.settings.beta * (chosen - rejected), self.settings.label_smoothing)
+
+    def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
+        shifts = batch.row_sum(output["logprobs"]) - batch["reference"]
+        return batch.row_mean(self.pair_loss(batch, shifts)), standing(batch, self.settings.beta * shifts)
+
+
+class IPO(DPO):
+    """Identity preference optimization (Azar et al. 2023, arXiv:2310.12036), with h averaged over an answer.
+
+    loss = (h_chosen - h_rejected - 1 / (2 beta))^2
+    """
+
+    Settings = IPOSettings
+
+    def pair_loss(self, batch: Batch, shifts: Tensor) -> Tensor:
+        chosen, rejected = batch.sides(shifts / batch.mask.sum(1))
+        return (chosen - rejected - 1 / (2 * self.settings.beta)) ** 2

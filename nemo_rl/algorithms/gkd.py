@@ -1,0 +1,75 @@
+"""Generalised knowledge distillation (Agarwal et al. 2023, arXiv:2306.13649).
+
+    m    = beta teacher + (1 - beta) student
+    loss = beta KL(teacher, m) + (1 - beta) KL(student, m), over the whole vocabulary at each token of a reply
+
+At beta 0 it is KL(teacher, student), and at 1 KL(student, teacher). A step trains on the student's
+own replies with the chance `student_share`, and otherwise on the data's.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from nemo_rl.algorithms.base import CHOICE_STREAM, Algorithm
+from nemo_rl.batch import Batch, Episode
+from nemo_rl.data.rows import Reader, Row
+from nemo_rl.errors import UserError
+from nemo_rl.models.source import Source
+from nemo_rl.policy import Blueprint, Output, Teacher
+from nemo_rl.settings import Fraction, Location, Settings
+
+
+class GKDSettings(Settings):
+    teacher: Location
+    beta: Fraction = 0.5
+    student_share: Fraction = 0.5
+    temperature: PositiveFloat = 1.0
+
+
+class GKD(Algorithm):
+    Settings = GKDSettings
+    settings: GKDSettings
+    answers = "plain"
+    defaults: ClassVar = {"optim": {"lr": 2e-5}}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.teacher = teacher = Source(self.settings.teacher, key="algorithm.teacher")
+        if self.source.tokenizer.get_vocab().items() - teacher.tokenizer.get_vocab().items():
+            raise UserError(f"algorithm.teacher={teacher.path} must have the same tokenizer as the student")
+        if teacher.classifier or teacher.architecture.vocabulary < self.source.architecture.vocabulary:
+            raise UserError(f"algorithm.teacher={teacher.path} must have a logit for each of the student's tokens")
+
+    def blueprint(self) -> Blueprint:
+        return super().blueprint().changed(teacher=Teacher(self.teacher, self.settings.beta, self.settings.temperature))
+
+    @property
+    def context(self) -> int:
+        return min(super().context, self.teacher.architecture.context)
+
+    @property
+    def samples(self) -> bool:
+        return self.settings.student_share > 0
+
+    def reader(self) -> Reader:
+        return replace(super().reader(), answers=self.answers if self.settings.student_share < 1 else None)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"algorithm.teacher": self.teacher.fingerprint()}
+
+    def collect(self, rows: Sequence[Row]) -> list[Episode]:
+        own = np.random.default_rng([self.host.seed, CHOICE_STREAM, self.step]).random() < self.settings.student_share
+        self.metrics["train/student_replies"] = float(own)
+        if not own:
+            return super().collect(rows)
+        rollouts = self.roll_out(rows)
+        self.metrics |= {f"rollout/{name}": value for name, value in rollouts.statistics().items()}
+        return rollouts.episodes([None] * len(rows), 1)
+
+    def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
+        return batch.token_mean(output["divergence"]), {}

@@ -1,0 +1,72 @@
+"""Kahneman-Tversky optimization (Ethayarajh et al. 2024, arXiv:2402.01306), from answers labelled good or bad.
+
+    h    = log pi - log pi_ref, summed over an answer
+    z    = the mean h of mismatched answers, at least 0, with no gradient
+    loss = desirable_weight * sigmoid(-beta (h - z)), or undesirable_weight * sigmoid(beta (h - z))
+
+Each prompt is mismatched with the answer of the row before it in the whole step. With one row, z is 0.
+"""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from nemo_rl import console
+from nemo_rl.algorithms.preference import Referenced
+from nemo_rl.batch import Batch, Episode
+from nemo_rl.policy import Output
+from nemo_rl.settings import Settings
+
+
+class KTOSettings(Settings):
+    beta: PositiveFloat = 0.1
+    desirable_weight: PositiveFloat = 1.0
+    undesirable_weight: PositiveFloat = 1.0
+
+
+class KTO(Referenced):
+    Settings = KTOSettings
+    settings: KTOSettings
+    answers = "labelled"
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if self.data.size and self.data.reward_mean in (0, 1):
+            console.say(f"warning: every training label is {bool(self.data.reward_mean)}")
+
+    def experience(self, episodes: Sequence[Episode]) -> Batch:
+        batch, crossed = super().experience(episodes), mismatched(episodes, self.context)
+        return batch.add(mismatched_reference=self.starting_logprobs(crossed)) if crossed else batch
+
+    def prepare(self, batch: Batch) -> Batch:
+        shifts = torch.zeros(len(batch), device="cpu")
+        if crossed := mismatched(batch.episodes, self.context):
+            shifts = self.policy.score([Batch.of(crossed)])["logprobs"].sum(1) - batch["mismatched_reference"]
+        return batch.add(baseline=shifts.mean().clamp(min=0).expand(len(batch)))
+
+    def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
+        s, good = self.settings, batch["rewards"] > 0
+        shifts = batch.row_sum(output["logprobs"]) - batch["reference"]
+        gains = s.beta * torch.where(good, shifts - batch["baseline"], batch["baseline"] - shifts)
+        losses = torch.where(good, s.desirable_weight, s.undesirable_weight) * (-gains).sigmoid()
+        metrics = {"kl": batch["baseline"], "margin": gains, "accuracy": (gains.sign() + 1) / 2}
+        return batch.row_mean(losses), {name: batch.row_mean(values) for name, values in metrics.items()}
+
+
+def mismatched(episodes: Sequence[Episode], context: int) -> list[Episode]:
+    """For each episode, its prompt with an answer of the row before, cut to the model's positions."""
+    rows = [list(group) for _, group in groupby(episodes, lambda episode: episode.row)]
+    crossed = []
+    for own, before in zip(rows, [rows[-1], *rows], strict=False) if len(rows) > 1 else ():
+        for number, episode in enumerate(own):
+            other = before[number % len(before)]
+            prompt, start = episode.prompt, len(other.prompt)
+            tokens = np.concatenate([prompt, other.tokens[start:]])[:context]
+            chosen = np.concatenate([np.zeros(len(prompt), bool), other.chosen[start:]])[:context]
+            end = np.flatnonzero(chosen)[-1] + 1
+            crossed.append(Episode(tokens[:end], chosen[:end]))
+    return crossed

@@ -1,0 +1,22 @@
+"""Supervised fine-tuning.
+
+    loss = the cross-entropy of the answers' tokens
+
+Every token of a step counts the same, however the step is split.
+"""
+
+from typing import ClassVar
+
+from torch import Tensor
+
+from nemo_rl.algorithms.base import Algorithm
+from nemo_rl.batch import Batch
+from nemo_rl.policy import Output
+
+
+class SFT(Algorithm):
+    answers = "plain"
+    defaults: ClassVar = {"optim": {"lr": 2e-5}}
+
+    def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
+        return -batch.token_mean(output["logprobs"]), {}

@@ -1,0 +1,50 @@
+"""The devices that a job runs on, or is planned for."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nemo_rl.errors import UserError
+from nemo_rl.lightning.hpu import HPUAccelerator
+from nemo_rl.lightning.placement import detect
+from nemo_rl.lightning.settings import DEVICE_GIB, PlanSettings, TrainerSettings
+from nemo_rl.planning.memory import GIB, Machine
+
+
+def find(settings: TrainerSettings, plan: PlanSettings | None = None) -> Machine:
+    """What the settings leave open follows the launcher and this machine. A plan may name other devices."""
+    launch, present = detect(os.environ, os.isatty(0)), torch.cuda.device_count()
+    gib = plan and (plan.gib or (plan.device and DEVICE_GIB[plan.device]))
+    kind = {"auto": "cuda" if present or gib else "cpu", "gpu": "cuda"}.get(settings.accelerator, settings.accelerator)
+    if kind == "hpu" and not gib:
+        present = HPUAccelerator().auto_device_count()
+    tasks = launch.tasks if launch.name == "sbatch" else launch.per_node
+    followed = tasks > 1 or kind == "cpu" or launch.name == "torchrun"
+    devices = settings.devices or (tasks if followed else max(1, present))
+    if kind != "cpu" and devices > present and not gib:
+        fix = (
+            "Name the device with plan.device=h100, or its memory with plan.gib."
+            if plan
+            else ("Lower it, let each task see all those of its node, or try the run with trainer.accelerator=cpu.")
+        )
+        raise UserError(f"trainer.devices={devices}, but this process sees {present} accelerators. {fix}")
+    precision = settings.precision or ("32-true" if kind == "cpu" else "bf16-mixed")
+    size = int(float(gib) * GIB) if gib else memory(kind, devices)
+    return Machine(kind, devices, settings.num_nodes or launch.nodes or 1, precision, size)
+
+
+def accelerator(machine: Machine) -> Any:
+    return HPUAccelerator() if machine.kind == "hpu" else machine.kind
+
+
+def memory(kind: str, devices: int) -> int:
+    """For each rank: all of a device, or a share of the host's or the container's."""
+    if kind != "cpu":
+        return getattr(torch, kind).get_device_properties(0).total_memory
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    sizes += [
+        int(text) for path in Path("/sys/fs/cgroup").glob("memory.max") if (text := path.read_text().strip()).isdigit()
+    ]
+    return min(sizes) // devices

@@ -1,0 +1,73 @@
+"""Which parameters each pipeline stage of a policy has, and which of them are trained."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from nemo_rl.models.architecture import SCORE
+from nemo_rl.models.weight import Weight
+from nemo_rl.policy import Blueprint, Head
+
+LAYERS = "decoder.layers."
+TARGET = "_target"
+
+
+class Parameter(NamedTuple):
+    weight: Weight
+    trained: bool
+    target: bool  # of a target head, which is kept in fp32
+
+
+def spans(layers: int, stages: int) -> list[range]:
+    """The layers of each stage. Spare ones go to the earlier stages, since the last has the vocabulary and heads."""
+    sizes = [layers // stages + (stage < layers % stages) for stage in range(stages)]
+    return [range(*ends) for ends in pairwise([0, *accumulate(sizes)])]
+
+
+def head_weights(heads: Sequence[Head], hidden: int, vocabulary: int) -> dict[str, Weight]:
+    table = {}
+    for head in heads:
+        if head.width is None:
+            table[f"heads.{head.name}.output_weight"] = Weight(((SCORE, 1),), hidden)
+            continue
+        outputs, split = (vocabulary, 0) if head.vocabulary else (1, None)
+        layers = {"hidden": (head.width, hidden, 0), "output": (outputs, head.width, split)}
+        for name in [head.name, head.name + TARGET] if head.target else [head.name]:
+            for layer, (rows, columns, axis) in layers.items():
+                for kind in ("weight", "bias"):
+                    table[f"heads.{name}.{layer}_{kind}"] = Weight(
+                        ((f"heads.{name}.{layer}.{kind}", rows),),
+                        columns if kind == "weight" else None,
+                        axis,
+                        padded=head.vocabulary and layer == "output",
+                    )
+    return table
+
+
+def followed(name: str) -> str:
+    """The name of the tensor that a target's tensor follows; any other name as it is."""
+    return name.replace(f"{TARGET}.", ".")
+
+
+def parameters(blueprint: Blueprint, stage: int, stages: int) -> dict[str, Parameter]:
+    """By their names in the whole model."""
+    a, model = blueprint.architecture, blueprint.model
+    span, first, last = spans(a.layers, stages)[stage], stage == 0, stage == stages - 1
+    frozen, partly = model.frozen_layers(a.layers), model.num_layers_unfrozen is not None
+    table = a.weights(blueprint.language) | head_weights(blueprint.heads, a.hidden, a.vocabulary)
+    table |= a.adapters(model.lora.rank, frozen) if model.lora.rank else {}
+    found = {}
+    for name, weight in table.items():
+        here, trained = last, followed(name) == name
+        if name.startswith(LAYERS):
+            layer = int(name.split(".")[2])
+            here, trained = layer in span, layer >= frozen
+        elif name.startswith("embedding."):
+            here, trained = first, not partly
+        elif name.startswith("output_layer.") and a.tied:
+            here, trained = last and not first, not partly
+        if model.lora.rank and not (name.startswith("heads.") or ".lora_" in name):
+            trained = False
+        if here:
+            found[name] = Parameter(weight, trained and blueprint.trained, followed(name) != name)
+    return found

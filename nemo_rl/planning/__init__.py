@@ -1,0 +1,1 @@
+"""What a job needs, worked out from its settings with no weights and no device."""

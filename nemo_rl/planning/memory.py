@@ -1,0 +1,182 @@
+"""The bytes that each rank needs. Parameters and their state are counted exactly; the rest is an estimate."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from nemo_rl import budgets
+from nemo_rl.algorithms.base import Algorithm
+from nemo_rl.data.store import Lengths
+from nemo_rl.models.architecture import stored_shapes
+from nemo_rl.models.weight import vocabulary_share
+from nemo_rl.parameters import parameters, spans
+from nemo_rl.policy import Blueprint
+
+GIB = 2**30
+PARTS = ("weights", "gradients", "optimizer", "reference", "heads", "other models", "activations", "cache", "runtime")
+_RUNTIME = {"cpu": int(0.6 * GIB), "cuda": 3 * GIB, "hpu": 3 * GIB}  # libraries, or the device's context and buffers
+
+
+@dataclass(frozen=True)
+class Machine:
+    kind: str
+    devices: int  # on each node
+    nodes: int
+    precision: str
+    memory: int  # for each rank
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor: int
+    pipeline: int
+    sequence: bool
+    recompute: bool
+
+
+@dataclass(frozen=True)
+class Estimate:
+    algorithm: Algorithm
+    machine: Machine
+    layout: Layout
+    lengths: Lengths
+    rows: int  # of a step
+    budget: int | None  # `batch.max_tokens`
+    decodes: int = 0  # evaluation prompts
+
+    @property
+    def replicas(self) -> int:
+        return self.machine.devices * self.machine.nodes // (self.layout.tensor * self.layout.pipeline)
+
+    @property
+    def max_tokens(self) -> int:
+        return self.budget or self.algorithm.blueprint().usual_max_tokens(self.machine.kind)
+
+    @property
+    def replies(self) -> int:
+        """Sampled for each row."""
+        return getattr(self.algorithm.settings, "group_size", 1) if self.algorithm.samples else 0
+
+    @cached_property
+    def row_tokens(self) -> tuple[float, float]:
+        """A row's tokens, with a shared prompt once, and those of them that are trained."""
+        sampled = self.replies * self.algorithm.generation.max_new_tokens
+        return max(self.lengths.tokens, self.lengths.prompt + sampled), max(self.lengths.chosen, sampled)
+
+    @property
+    def _replica_tokens(self) -> float:
+        """Of one update."""
+        return self.row_tokens[0] * max(1, self.rows / self.algorithm.passes[1] / self.replicas)
+
+    @property
+    def micro_batches(self) -> int:
+        """On each replica, in one update."""
+        episodes = math.ceil(self.rows * max(1, self.replies) / self.algorithm.passes[1] / self.replicas)
+        return min(episodes, max(self.layout.pipeline, math.ceil(self._replica_tokens / self.max_tokens)))
+
+    @property
+    def _itemsize(self) -> int:
+        return 4 if self.machine.precision == "32-true" else 2
+
+    @cached_property
+    def stages(self) -> list[Counter[str]]:
+        """Bytes by part, for a rank of each pipeline stage."""
+        return [self._stage(stage) for stage in range(self.layout.pipeline)]
+
+    def total(self, stage: Counter[str]) -> int:
+        """Decoding and training take turns, and so do they and saving."""
+        saving = min(budgets.FILE_BYTES, self.export_bytes) if self.machine.kind == "cpu" else 0
+        passing = stage["activations"], stage["cache"], saving
+        return stage.total() - sum(passing[:2]) + max(passing)
+
+    @property
+    def peak(self) -> int:
+        return max(map(self.total, self.stages))
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.machine.memory
+
+    @cached_property
+    def export_bytes(self) -> int:
+        plan = self.algorithm.blueprint()
+        elements = sum(map(math.prod, stored_shapes(plan.architecture.weights(plan.language)).values()))
+        return elements * (4 if plan.model.lora.rank else self._itemsize)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return sum(
+            (12 * parameter.trained + 4 * parameter.target) * sum(map(math.prod, parameter.weight.shapes().values()))
+            for plan in self.algorithm.blueprints().values()
+            for parameter in parameters(plan, 0, 1).values()
+        )
+
+    def _stage(self, stage: int) -> Counter[str]:
+        parts, plans = Counter(runtime=_RUNTIME[self.machine.kind]), list(self.algorithm.blueprints().values())
+        for plan in plans:
+            parts.update(self._state(plan, stage))
+        others = [plan.teacher_blueprint for plan in plans]
+        for classifier in self.algorithm.panel.classifiers:
+            others.append(classifier.blueprint(self.layout.tensor, self.layout.pipeline))
+            parts["other models"] += 0 if others[-1] else classifier.parameters() * self._itemsize
+        parts["other models"] += sum(self._state(plan, stage).total() for plan in others if plan)
+        parts["activations"] = max(self._activations(plan, stage) for plan in plans)
+        parts["cache"] = self._cache(plans[0], stage, self.machine.memory - parts.total() + parts["activations"])
+        return parts
+
+    def _state(self, plan: Blueprint, stage: int) -> Counter[str]:
+        size, parts = self._itemsize, Counter[str]()
+        kept = plan.reference and not (plan.model.offload_reference and self.machine.kind != "cpu")
+        for name, parameter in parameters(plan, stage, self.layout.pipeline).items():
+            count = math.prod(parameter.weight.local_shape(self.layout.tensor))
+            own = {"weights": count * (4 if parameter.target else size)}
+            if parameter.trained:  # in fp32 the weight is its own master copy
+                own |= {"gradients": 4 * count, "optimizer": (8 if size == 4 else 12) * count // self.replicas}
+                parts["reference"] += kept * size * count // self.replicas
+            parts.update({"heads": sum(own.values())} if name.startswith("heads.") else own)
+        return parts
+
+    def _activations(self, plan: Blueprint, stage: int) -> int:
+        a, layout, (row, trained) = plan.architecture, self.layout, self.row_tokens
+        longest = self.lengths.longest + self.algorithm.generation.max_new_tokens * bool(self.replies)
+        tokens = max(self._replica_tokens / self.micro_batches, longest)
+        span, frozen = spans(a.layers, layout.pipeline)[stage], plan.model.frozen_layers(a.layers)
+        layers = len(range(max(span.start, frozen), span.stop))
+        stream = a.hidden / (layout.tensor if layout.sequence else 1)
+        attention = (4 * a.heads + 4 * a.kv_heads) * a.head_size
+        layer = 4 * stream + (attention + (4 if a.gated else 2) * a.ffn) / layout.tensor
+        held = layers * stream if layout.recompute else layers * layer
+        waiting = min(layout.pipeline - stage, self.micro_batches)  # micro-batches between their two passes
+        total = self._itemsize * tokens * (waiting * held + (1 + layout.recompute) * layer)
+        share = 4 * vocabulary_share(a.vocabulary, layout.tensor)
+        if stage == layout.pipeline - 1:
+            logits, products = share * tokens * trained / row, plan.language + sum(h.vocabulary for h in plan.heads)
+            total += products * min(logits, budgets.KEPT_BYTES[self.machine.kind])
+            total += bool(products) * min(logits, budgets.CHUNK_BYTES) * (bool(plan.teacher) + (self._itemsize == 2))
+        if stage == 0 and plan.model.num_layers_unfrozen is None and not plan.model.lora.rank:
+            total = max(total, share * a.hidden * self._itemsize / 4)  # the embeddings' gradient, before it is added
+        return int(total)
+
+    def _cache(self, plan: Blueprint, stage: int, free: int) -> int:
+        a, generation = plan.architecture, self.algorithm.generation
+        rows = math.ceil(max(self.rows * self.replies, self.decodes) / self.replicas)
+        rows = min(rows, budgets.MAX_SLOTS * self.layout.pipeline)
+        heads = max(len(a.attended(rank, self.layout.tensor)[1]) for rank in range(self.layout.tensor))
+        token = 2 * len(spans(a.layers, self.layout.pipeline)[stage]) * heads * a.head_size * self._itemsize
+        slot = token * (self.lengths.longest + generation.max_new_tokens)
+        room = budgets.HOST_CACHE_BYTES if self.machine.kind == "cpu" else free // 2
+        room = generation.max_cache_tokens * token if generation.max_cache_tokens else room
+        slots = min(rows, max(1, room // slot))
+        logits = 4 * a.vocabulary * (2 + 2 * sum(head.vocabulary for head in plan.heads)) // self.layout.pipeline
+        return slots * (slot + logits * (stage == self.layout.pipeline - 1))
+
+
+def assumed_lengths(algorithm: Algorithm, max_length: int | None) -> Lengths:
+    """With no data to read: episodes as long as `data.max_length`, or else 1,024 tokens, and half of each a prompt."""
+    length = min(max_length or 1024, algorithm.context)
+    if not algorithm.answers:
+        prompt = max(1, length - algorithm.generation.max_new_tokens)
+        return Lengths(prompt, prompt, 0, prompt)
+    chosen = length / 2 * (2 if algorithm.answers in ("paired", "ranked") else 1)
+    return Lengths(length / 2, length / 2 + chosen, chosen, length)
