@@ -1,62 +1,55 @@
-"""Our sampler against Hugging Face's `generate`, on the same prompts, settings and weights."""
+"""Our sampler, or Hugging Face's `generate`, from text to text on the same prompts, settings and weights."""
 
-import random
-import statistics
-import time
+import signal
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from pytorch_lightning import Trainer
-from shapes import text
+from shapes import DTYPES
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from workloads import Job, append_rows, step_rows
 
-import nemo_rl
-
-
-@dataclass
-class Workload:
-    shape: str
-    lengths: list[int]  # of the prompts
-    replies: int  # to each
-    max_new_tokens: int
-    eos_share: float  # of the vocabulary; a random model's replies then end at uneven lengths
-    settings: dict = field(default_factory=dict)
+Generate = Callable[[list[str], int, float], list[str]]  # prompts, max_new_tokens, temperature -> replies without EOS
 
 
-def _rate(generate: Callable[[], int]) -> float:
-    began = time.perf_counter()
-    return generate() / (time.perf_counter() - began)
+def ours(job: Job, run: Path) -> Generate:
+    from pytorch_lightning import Trainer
+
+    import nemo_rl
+
+    algorithm = nemo_rl.GRPO(job.folder / "model", generation={"max_new_tokens": 1}, kl_weight=0)
+    precision = "32-true" if job.device == "cpu" else "bf16-mixed"
+    strategy = nemo_rl.MegatronStrategy(run={"dir": run / "load"})
+    trainer = Trainer(
+        strategy=strategy, accelerator=job.device, devices=1, precision=precision, max_steps=0, logger=False
+    )
+    trainer.fit(algorithm, nemo_rl.DataModule(eval=["w2."]))
+    return lambda prompts, length, temperature: algorithm.generate(
+        prompts, max_new_tokens=length, temperature=temperature
+    )
 
 
-def measure(work: Workload, model: Path, run: Path, device: str) -> dict[str, float]:
-    rng, dtype = random.Random(0), torch.float32 if device == "cpu" else torch.bfloat16
-    prompts = [text(rng, length) for length in work.lengths]
-    peer = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
-    tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
-    eos = [0, *rng.sample(range(peer.config.vocab_size), int(work.eos_share * peer.config.vocab_size))]
-    options = {"max_new_tokens": work.max_new_tokens, "top_k": 0} | work.settings
+def theirs(job: Job, run: Path) -> Generate:
+    model = AutoModelForCausalLM.from_pretrained(job.folder / "model", dtype=DTYPES[job.device]).to(job.device)
+    tokenizer = AutoTokenizer.from_pretrained(job.folder / "model", padding_side="left")
+    ends = set(model.generation_config.eos_token_id)
+    torch.manual_seed(0)
 
-    algorithm = nemo_rl.GRPO({"path": model, "num_layers_unfrozen": 0}, generation={"max_new_tokens": 1}, kl_weight=0)
-    precision = "32-true" if device == "cpu" else "bf16-mixed"
-    strategy = nemo_rl.MegatronStrategy(run={"dir": run})
-    trainer = Trainer(strategy=strategy, accelerator=device, devices=1, precision=precision, max_steps=0, logger=False)
-    trainer.fit(algorithm, nemo_rl.DataModule(eval=prompts[:1]))
+    def generate(prompts: list[str], length: int, temperature: float) -> list[str]:
+        batch = tokenizer(prompts, padding=True, return_tensors="pt").to(job.device)
+        sampling = {"do_sample": True, "top_k": 0} if temperature else {}
+        rows = model.generate(**batch, max_new_tokens=length, pad_token_id=0, **sampling)[:, batch.input_ids.shape[1] :]
+        return tokenizer.batch_decode([[token for token in row if token not in ends] for row in rows.tolist()])
 
-    def ours() -> int:
-        outputs = algorithm.generate([p for p in prompts for _ in range(work.replies)], eos_ids=eos, **options)
-        return sum(len(output.split()) for output in outputs)
+    return generate
 
-    def theirs() -> int:
-        batch = tokenizer(prompts, padding=True, return_tensors="pt").to(device)
-        replies = peer.generate(
-            **batch, do_sample=True, num_return_sequences=work.replies, eos_token_id=eos, pad_token_id=0, **options
-        )[:, batch.input_ids.shape[1] :]
-        tokenizer.batch_decode(replies, skip_special_tokens=True)
-        return (~torch.isin(replies, torch.tensor(eos, device=device))).sum().item()
 
-    slow = device == "cpu" and work.shape != "narrow"
-    pairs = [(_rate(ours), _rate(theirs)) for _ in range(1 if slow else 4)][0 if slow else 1 :]
-    mine, other = (statistics.median(rates) for rates in zip(*pairs, strict=True))
-    return {"ours/HF": mine / other, "tokens/s": mine, "HF tokens/s": other}
+def main(job: Job, side: str, run: Path) -> None:
+    work, generate = job.work, (theirs if side == "peer" else ours)(job, run)
+    for step in range(1, work.steps + 2):
+        prompts = [row["prompt"] for row in step_rows(work, step) for _ in range(work.replies)]
+        replies = generate(prompts, 4, 0) if step == 1 else generate(prompts, work.max_new_tokens, 1)
+        lengths = [min(len(reply.split()) + 1, work.max_new_tokens) for reply in replies]
+        greedy = {"greedy": [reply.split() for reply in replies]} if step == 1 else {}
+        append_rows(run / "metrics.jsonl", [{"step": step, "lengths": lengths, **greedy}])
+    signal.pause()  # the peak memory is read from a living process

@@ -1,72 +1,141 @@
-"""python benchmarks/run.py cpu|blas|cuda [WORKLOAD ...]
+"""Measure this package beside its peers, and write results.md, results.json, chart.png and chart.svg.
 
-Each workload runs in a process of its own, so that its peak memory is its own. A CPU run uses one thread.
-`blas` is `cpu` without oneDNN, so with only the matrix kernels that the floor and the peer use.
+Needs Linux and matplotlib, and trl and peft for the peer. Nothing is downloaded. Each side is a process with one
+thread, timed from the end of a short first step. The sides are `ours`, `same` (ours with NEMO_RL_ONEDNN=0, so with the
+peer's matrix library; on a CPU only) and `peer`. The sections are `steps`, which is all workloads, and `ranks`,
+`scale`, `startup`, `walks` and `operators`.
+
+The file for --outside holds the measurements of a peer that cannot run in this environment:
+
+  {"peer": "NAME VERSION", "mm_gflops": the rate of torch.mm in that run,
+   "steps": {"WORKLOAD": {"seconds": a step, "peak_gib": ..., and if known "loss", "grad_norm", "second_loss"}},
+   "walks": [{"algorithm": "ilql" or "ppo", "seed": ..., "optimality": the last,
+              "training_seconds": ..., "process_seconds": ...}]}
 """
 
-import contextlib
-import io
-import os
-import resource
-import subprocess
+import argparse
+import json
+import platform
+import re
+import shutil
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib import metadata, util
 from pathlib import Path
 
-import decoding
+import report
+import steps
 import torch
-import training
-from shapes import build, spread
-
-_PPO = {"minibatches": 2, "epochs": 4}
-WORKLOADS = {
-    "cpu": {
-        "ilql": training.Workload("distilgpt2", "ILQL", [64] * 16),
-        "ilql-ragged": training.Workload("distilgpt2", "ILQL", spread(8, 64, 16)),
-        "ppo-top2": training.Workload("distilgpt2", "PPO", [16] * 32, 32, unfrozen=2, settings=_PPO),
-        "ppo-full": training.Workload("distilgpt2", "PPO", [16] * 32, 32, settings=_PPO),
-        "grpo": training.Workload("distilgpt2", "GRPO", [64] * 4, 32, settings={"kl_weight": 0}),
-        "decode": decoding.Workload("distilgpt2", spread(8, 64, 16), 8, 64, 0.04),
-        "decode-llama": decoding.Workload("smollm2-135m", spread(8, 48, 8), 4, 32, 0.06, {"top_p": 0.9}),
-        "decode-narrow": decoding.Workload("narrow", [4], 1, 128, 0),
-    },
-    "cuda": {
-        "ilql": training.Workload("llama-1b", "ILQL", spread(64, 1024, 64), settings={"head_width": 2048}),
-        "ppo": training.Workload("llama-1b", "PPO", [128] * 256, 128, settings={"minibatches": 4, "epochs": 2}),
-        "grpo": training.Workload("llama-1b", "GRPO", spread(64, 512, 32), 256, settings={"kl_weight": 0}),
-        "decode": decoding.Workload("llama-1b", spread(32, 512, 16), 8, 256, 0.01),
-        "decode-narrow": decoding.Workload("narrow", [4], 1, 128, 0),
-    },
-}
+from floor import product_rate
+from processes import Failed
+from sections import SECTIONS, Bench
+from transformers.utils import logging
+from workloads import WORKLOADS
 
 
-def measure(device: str, name: str, home: Path) -> None:
-    work = WORKLOADS[device][name]
-    module = training if isinstance(work, training.Workload) else decoding
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        figures = module.measure(work, home / work.shape, home / f"run-{name}", device)
-    if module is training:
-        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        figures["peak GiB"] = (host if device == "cpu" else torch.cuda.max_memory_allocated()) / 2**30
-    print(
-        f"{name:14}",
-        "  ".join(f"{key} {value:.{0 if value >= 100 else 3}f}" for key, value in figures.items()),
-        flush=True,
-    )
+def _options() -> argparse.Namespace:
+    listing = "\n".join(f"{device} workloads: {' '.join(names)}" for device, names in WORKLOADS.items())
+    parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("device", choices=WORKLOADS)
+    parser.add_argument("names", nargs="*", help="workloads and sections; by default all")
+    parser.add_argument("--sides", nargs="+", choices=steps.SIDES, default=steps.SIDES)
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmark"), help="default: %(default)s")
+    parser.add_argument("--outside", type=Path, metavar="JSON")
+    parser.add_argument("--merge", action="store_true", help="add to the results in the output folder")
+    parser.add_argument("--report", action="store_true", help="measure nothing, and redraw the output folder")
+    parser.add_argument("--steps", type=int, help="timed steps of each workload; by default 1 on a CPU and 3 on a GPU")
+    parser.add_argument("--peak-tflops", type=float, help="the device's rated peak, for model FLOP utilisation")
+    parser.add_argument("--smoke", action="store_true", help="tiny models and sizes, to see that it all runs")
+    options = parser.parse_intermixed_args()
+    known = [*WORKLOADS[options.device], *SECTIONS]
+    if unknown := set(options.names) - {"steps", *known}:
+        parser.error(f"unknown: {' '.join(unknown)}. Choose among: steps {' '.join(known)}")
+    if options.steps is not None and options.steps < 1:
+        parser.error("--steps must be at least 1")
+    if options.device == "cuda" and not options.report and not torch.cuda.is_available():
+        parser.error("there is no CUDA device")
+    chosen = {*options.names, *(WORKLOADS[options.device] if "steps" in options.names else ())}
+    options.names = [name for name in known if (name in chosen or not chosen) and not options.report]
+    if options.device == "cuda" and torch.cuda.device_count() < 2 and "ranks" in options.names:
+        options.names.remove("ranks")
+        print("Leaving out ranks, which needs two GPUs.", file=sys.stderr)
+    return options
 
 
-def main(mode: str, *names: str) -> None:
-    device = "cuda" if mode == "cuda" else "cpu"
-    torch.backends.mkldnn.enabled = mode != "blas"
-    if home := os.environ.get("BENCHMARK_HOME"):
-        return measure(device, names[0], Path(home))
+def _machine(device: str) -> str:
+    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    hardware = f"One thread of {named[1] if named else platform.machine()}, fp32"
+    packages = [name for name in ("torch", "transformers", "trl", "peft") if util.find_spec(name)]
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
+    return f"{hardware if device == 'cpu' else torch.cuda.get_device_name() + ', bf16'}; {versions}"
+
+
+def _starting_results(options: argparse.Namespace) -> dict:
+    results = {"device": options.device, "smoke": options.smoke}
+    if options.merge or options.report:
+        path = options.output / "results.json"
+        if not path.exists() or not results.items() <= (results := json.loads(path.read_text())).items():
+            sys.exit(f"{path} must hold the results of a run with the same device and --smoke")
+    else:
+        results |= {"machine": _machine(options.device), "mm_gflops": 0, "commands": []}
+        results |= {"steps": {}, "sections": {}, "failures": {}}
+    results["commands"] += [] if options.report else [" ".join(sys.argv)]
+    results |= {"outside": json.loads(options.outside.read_text())} if options.outside else {}
+    return results | ({"peak_tflops": options.peak_tflops} if options.peak_tflops else {})
+
+
+@contextmanager
+def _part(name: str, results: dict, output: Path) -> Iterator[None]:
+    """A part that fails is reported, and does not cost the others."""
+    began = time.perf_counter()
+    results["failures"].pop(name, None)
+    try:
+        yield
+    except Failed as error:
+        results["failures"][name] = str(error)
+        print(error, file=sys.stderr)
+    print(f"{name}: took {time.perf_counter() - began:.0f} s", file=sys.stderr)
+    (output / "results.json").write_text(json.dumps(results, indent=1))
+
+
+def _measure(name: str, bench: Bench, options: argparse.Namespace, results: dict) -> None:
+    results["mm_gflops"] = max(results["mm_gflops"], product_rate(bench.device) / 1e9)
+    if name in SECTIONS:
+        with _part(name, results, options.output):
+            rows = results["sections"][name] = []
+            rows.extend(SECTIONS[name](bench))
+        return
+    work = WORKLOADS[bench.device][name]
+    job = bench.job(name, replace(work, steps=options.steps or (1 if bench.device == "cpu" else 3)))
+    row = results["steps"].setdefault(name, {})
+    row["about"] = job.work.about
+    for side in steps.SIDES:
+        if side in options.sides and (side != "same" or bench.device == "cpu"):
+            with _part(f"{name} {side}", results, options.output):
+                row.pop(side, None)
+                row[side] = steps.measure(job, side)
+    shutil.rmtree(job.folder)
+
+
+def main() -> None:
+    options = _options()
+    torch.set_num_threads(1)
+    logging.disable_progress_bar()
+    results = _starting_results(options)
+    options.output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as home:
-        env = os.environ | {"BENCHMARK_HOME": home} | ({"OMP_NUM_THREADS": "1"} if device == "cpu" else {})
-        for name in names or WORKLOADS[device]:
-            with contextlib.redirect_stderr(io.StringIO()):
-                build(WORKLOADS[device][name].shape, Path(home), device)
-            subprocess.run([sys.executable, __file__, mode, name], env=env, check=True)
+        for name in options.names:
+            _measure(name, Bench(Path(home), options.device, options.smoke), options, results)
+    (options.output / "results.json").write_text(json.dumps(results, indent=1))
+    (options.output / "results.md").write_text(text := report.markdown(results))
+    print(text)
+    report.chart(results, options.output)
+    sys.exit(bool(results["failures"]))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if sys.argv[1:2] in (["cpu"], ["blas"], ["cuda"]) else sys.exit(__doc__)
+    main()

@@ -1,11 +1,21 @@
 """Models with random weights, and text of exact lengths for them. Nothing is downloaded."""
 
+import json
 import random
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PretrainedConfig,
+    PreTrainedTokenizerFast,
+)
+
+DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
 
 
 def _llama(vocabulary: int, hidden: int, ffn: int, layers: int, heads: int, kv_heads: int) -> dict:
@@ -18,34 +28,74 @@ def _llama(vocabulary: int, hidden: int, ffn: int, layers: int, heads: int, kv_h
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "tie_word_embeddings": True,
+        "max_position_embeddings": 8192,
     }
 
 
+_GPT2 = {"model_type": "gpt2", "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 SHAPES = {
-    "distilgpt2": {"model_type": "gpt2", "n_layer": 6},
+    "distilgpt2": _GPT2 | {"n_layer": 6},
     "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3),
     "llama-1b": _llama(128256, 2048, 8192, 16, 32, 8),
-    "narrow": _llama(512, 32, 64, 12, 4, 2),
+    "llama-quarter": _llama(32064, 512, 2048, 16, 8, 2),  # Llama-3.2-1B's proportions at a quarter of its width
+    "narrow": _llama(1024, 64, 128, 24, 4, 2),
+    "tiny-llama": _llama(1024, 64, 128, 2, 4, 2),
+    "tiny-gpt2": _GPT2 | {"vocab_size": 1024, "n_embd": 64, "n_layer": 3, "n_head": 4},
 }
 
 
-def build(shape: str, home: Path, device: str) -> Path:
-    folder = home / shape
+def config(shape: str, **changes: int) -> PretrainedConfig:
+    return AutoConfig.for_model(**SHAPES[shape], bos_token_id=0, eos_token_id=0, **changes)
+
+
+def build(shape: str, home: Path, device: str, seed: int = 0, classifier: bool = False) -> Path:
+    folder = home / f"{shape}-{seed}-{'classifier' if classifier else 'language'}"
     if not folder.exists():
-        config = AutoConfig.for_model(**SHAPES[shape], bos_token_id=0, eos_token_id=0)
-        torch.manual_seed(0)
+        # A classifier reads the last token that is not padding, so there padding must differ from EOS.
+        made = config(shape, num_labels=1, pad_token_id=1) if classifier else config(shape)
+        kind = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
+        torch.manual_seed(seed)
         with torch.device(device):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32 if device == "cpu" else torch.bfloat16)
-        model.save_pretrained(folder)
-        words = Tokenizer(models.WordLevel({f"w{n}.": n for n in range(config.vocab_size)}))
+            kind.from_config(made, dtype=DTYPES[device]).save_pretrained(folder)
+        words = Tokenizer(models.WordLevel({f"w{n}.": n for n in range(made.vocab_size)}))
         words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0.", pad_token="w0.").save_pretrained(folder)
+        pad = f"w{made.pad_token_id or 0}."
+        PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0.", pad_token=pad).save_pretrained(folder)
     return folder
 
 
+def derive(base: Path, folder: Path, eos_share: float) -> Path:
+    """`base`, with a share of its vocabulary ending a reply. A random model's replies then have uneven lengths."""
+    folder.mkdir(parents=True)
+    for file in base.iterdir():
+        if file.name != "generation_config.json":
+            (folder / file.name).symlink_to(file)
+    size = AutoConfig.from_pretrained(base).vocab_size
+    ends = [0, *range(size - int(eos_share * size), size)]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+    return folder
+
+
+def add_heads(folder: Path, width: int) -> None:
+    """ILQL's heads, seeded, so that a peer can start from the same ones."""
+    made, tensors = AutoConfig.from_pretrained(folder), {}
+    torch.manual_seed(0)
+    for name, size in {"v": 1, "q1": made.vocab_size, "q2": made.vocab_size}.items():
+        layers = {"hidden": torch.nn.Linear(made.hidden_size, width), "output": torch.nn.Linear(width, size)}
+        for head in [name] if name == "v" else [name, f"{name}_target"]:
+            tensors |= {f"heads.{head}.{key}": x.clone() for key, x in torch.nn.ModuleDict(layers).state_dict().items()}
+    save_file(tensors, folder / "heads.safetensors")
+    (folder / "nemo_rl.json").write_text(json.dumps({"step": 0, "algorithm": {"q_heads": 2, "head_width": width}}))
+
+
+def add_adapter(model: Path, folder: Path, rank: int) -> None:
+    """A new LoRA adapter on every linear, for both sides to start from."""
+    import peft
+
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), settings).save_pretrained(folder)
+
+
 def text(rng: random.Random, tokens: int) -> str:
-    return " ".join(f"w{rng.randrange(1, 500)}." for _ in range(tokens))
-
-
-def spread(low: int, high: int, count: int) -> list[int]:
-    return [round(low + (high - low) * n / (count - 1)) for n in range(count)]
+    return "".join(f" w{rng.randrange(2, 500)}." for _ in range(tokens))

@@ -1,0 +1,134 @@
+"""The other sections. Each gives the rows of a table."""
+
+import random
+import statistics
+import subprocess
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import steps
+from processes import OURS, Failed, environment, script, settings, watch
+from shapes import text
+from workloads import Job, Workload, append_rows, spread, step_rows
+
+OPTIMALITY = 0.95
+
+
+@dataclass(frozen=True)
+class Bench:
+    home: Path
+    device: str
+    smoke: bool
+
+    def job(self, name: str, work: Workload) -> Job:
+        return Job.prepare(work.smoke() if self.smoke else work, self.home / name, self.device)
+
+
+def _evaluate(job: Job, name: str, rows: list[dict], *overrides: str) -> dict:
+    run = job.folder / name
+    data = append_rows(run.with_suffix(".jsonl"), [{"prompt": row["prompt"]} for row in rows])
+    command = [*OURS, "eval", "algorithm=grpo", f"model.path={job.folder / 'model'}", f"data.eval={data}"]
+    command += [f"generation.max_new_tokens={job.work.max_new_tokens}", "trainer.devices=1", f"run.dir={run}"]
+    accelerator = f"trainer.accelerator={'cpu' if job.device == 'cpu' else 'gpu'}"
+    return watch([*command, accelerator, *overrides], run, lambda _: True, job.device)[0]
+
+
+def ranks(bench: Bench) -> Iterator[dict]:
+    shape = "llama-quarter" if bench.device == "cpu" else "llama-1b"
+    training = bench.job("ranks-sft", Workload(shape, "sft", [1] * 16, spread(15, 127, 16), steps=2))
+    decoding = bench.job("ranks-decode", Workload(shape, "decode", spread(8, 24, 64), (), 1, 32, 1 / 32))
+    alone = None
+    for name, layout in {"one rank": "dp", "DP2": "dp", "TP2": "tp2", "PP2": "pp2"}.items():
+        overrides = [f"parallel={layout}", f"trainer.devices={2 if alone else 1}"]
+        step = steps.measure(training, name, overrides)
+        decoded = _evaluate(decoding, name.replace(" ", "-"), step_rows(decoding.work, 2), *overrides)
+        seconds = step["seconds"], decoded["time/eval_generation"]
+        alone = alone or seconds
+        yield {
+            "Layout": name,
+            "SFT step, s": seconds[0],
+            "Training speed-up": alone[0] / seconds[0],
+            "Decoding, s": seconds[1],
+            "Decoding speed-up": alone[1] / seconds[1],
+            "First loss": f"{step['loss']:.5f}",
+        }
+
+
+def _tenfold(what: str, count: int, seconds: list[float], lines: list[dict]) -> dict:
+    figures = {"Fewer, s": seconds[0], "Ten times, s": seconds[1], "Ratio": seconds[1] / seconds[0]}
+    return {"What": f"{count:,} {what}", **figures, "Fewer, GiB": lines[0]["peak"], "Ten times, GiB": lines[1]["peak"]}
+
+
+def scale(bench: Bench) -> Iterator[dict]:
+    rows, prompts, count = (200, 10, 3) if bench.smoke else (20_000, 500, 40)
+    job = bench.job("scale", Workload("tiny-llama", "sft", [8] * 8, spread(8, 40, 8), steps=10 * count))
+    rng, run = random.Random(0), job.folder / "steps"
+    lines = watch([*OURS, "train", *settings(job), f"run.dir={run}"], run, lambda x: x["step"] > 10 * count, job.device)
+    ends = [lines[count], lines[-1]]
+    yield _tenfold("steps", count, [line["at"] - lines[0]["at"] for line in ends], ends)
+
+    sampling = replace(job, work=replace(job.work, max_new_tokens=16))
+    asked = [[{"prompt": text(rng, 16)} for _ in range(size)] for size in (prompts, 10 * prompts)]
+    ends = [_evaluate(sampling, f"prompts-{len(some)}", some) for some in asked]
+    yield _tenfold("prompts", prompts, [line["time/eval"] for line in ends], ends)
+
+    def launch(size: int, processes: int, name: str) -> dict:
+        data, run = job.folder / f"rows-{size}.jsonl", job.folder / f"{name}-{size}-{processes}"
+        if not data.exists():
+            append_rows(data, [{"prompt": text(rng, 16), "completion": text(rng, 32)} for _ in range(size)])
+        command = [*OURS, "train", *settings(job), f"data.train={data}", f"data.num_proc={processes}", f"run.dir={run}"]
+        cache = job.folder / f"cache-{size}-{processes}"
+        return watch(command, run, lambda _: True, job.device, HF_ASSETS_CACHE=cache)[0]
+
+    bare = launch(8, 1, "bare")["at"]
+    yield {"What": "Launch to the first step on 8 rows, which the times below include", "Fewer, s": bare}
+    for processes, name in ((1, "new"), (2, "new"), (1, "cached")):
+        ends = [launch(size, processes, name) for size in (rows, 10 * rows)]
+        yield _tenfold(f"rows, {name}, data.num_proc={processes}", rows, [line["at"] for line in ends], ends)
+
+
+def startup(bench: Bench) -> Iterator[dict]:
+    mistake = ["train", "algorithm=ilql", "task=randomwalks", "optim.rate=1"]
+    for arguments, expected in ((["--help"], "train"), (mistake, "optim.rate")):
+        seconds = []
+        for _ in range(1 if bench.smoke else 3):
+            began = time.perf_counter()
+            done = subprocess.run([*OURS, *arguments], env=environment(), capture_output=True, text=True, check=False)
+            seconds.append(time.perf_counter() - began)
+            if expected not in done.stdout + done.stderr:
+                raise Failed(done.stderr)
+        yield {"Command": f"`nemo-rl {' '.join(arguments)}`", "Seconds": statistics.median(seconds)}
+
+
+def walks(bench: Bench) -> Iterator[dict]:
+    """A row for each seed, with the task's own model and recipe. Training includes the evaluations after step 0."""
+    for algorithm, every, limit in (("ilql", 10, 200), ("ppo", 5, 60)):  # a PPO step has four updates
+        last = every if bench.smoke else limit
+        for seed in range(1 if bench.smoke else 5):
+            run = bench.home / f"walks-{algorithm}-{seed}"
+            command = [*OURS, "train", f"algorithm={algorithm}", "task=randomwalks", f"run.seed={seed}"]
+            command += [f"run.eval_every={every}", f"trainer.max_steps={limit}", f"run.dir={run}"]
+            command += ["trainer.devices=1", f"trainer.accelerator={'cpu' if bench.device == 'cpu' else 'gpu'}"]
+            # PPO is judged on samples, as in trlx: its starting model's greedy walks are nearly good enough already.
+            command += ["generation.eval.temperature=1"] * (algorithm == "ppo")
+            start, *_, end = watch(
+                command, run, lambda x, last=last: x["step"] == last or x.get("eval/optimality", 0) >= OPTIMALITY
+            )
+            times = {"training_seconds": end["at"] - start["at"], "process_seconds": end["at"]}
+            yield {"algorithm": algorithm, "seed": seed, "optimality": end["eval/optimality"], **times}
+
+
+def operators(bench: Bench) -> Iterator[dict]:
+    sizes = {"sft": (spread(8, 64, 8),), "dpo": (spread(8, 64, 16),), "decode": ((), 1, 16)}
+    jobs = [
+        bench.job(f"operators-{x}", Workload("narrow", x, spread(4, 32, 8), *rest, steps=2))
+        for x, rest in sizes.items()
+    ]
+    run = bench.home / "operators"
+    for line in watch(script("operators", jobs, run=run), run, lambda line: not line)[:-1]:
+        yield {name: value for name, value in line.items() if name not in ("at", "peak")}
+
+
+SECTIONS = {section.__name__: section for section in (ranks, scale, startup, walks, operators)}

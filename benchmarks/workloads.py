@@ -1,0 +1,157 @@
+"""What is measured, and the model and rows that every side gets for it."""
+
+import json
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import shapes
+
+LEARNING_RATE, BETAS = 1e-5, (0.9, 0.95)
+PAIRED = ("dpo", "orpo", "reward")
+
+# Percentiles of the tokens in 400 GSM8K questions and in answers to them, under SmolLM2's chat template.
+_PERCENTILES = (1, 10, 20, 30, 40, 50, 60, 70, 80, 90, 99)
+_QUESTIONS = (58, 68, 73, 77, 83, 87, 93, 98, 105, 118, 140)
+_ANSWERS = (55, 74, 89, 99, 110, 121, 131, 146, 169, 199, 270)
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: str
+    algorithm: str  # or "decode"
+    prompts: Sequence[int]  # the tokens of each in a step
+    answers: Sequence[int] = ()  # with EOS; one for each prompt, or two
+    replies: int = 0  # sampled for each prompt
+    max_new_tokens: int = 0
+    eos_share: float = 0
+    steps: int = 1  # timed, after one that warms up
+    settings: dict = field(default_factory=dict)  # ours, under `algorithm`
+    unfrozen: int | None = None
+    lora_rank: int = 0
+    attention: bool = False  # whether the floor counts its products
+    peer_rows: int = 0  # in TRL's micro-batch, if not the whole step
+    padding_free: bool = False  # for TRL
+
+    @property
+    def about(self) -> str:
+        def span(lengths: Sequence[int]) -> str:
+            return f"{len(lengths)} x " + "-".join(map(str, sorted({min(lengths), max(lengths)})))
+
+        sampled = f"{len(self.prompts) * self.replies} x {'up to ' * bool(self.eos_share)}{self.max_new_tokens}"
+        return f"{self.shape}, prompts {span(self.prompts)}, replies {span(self.answers) if self.answers else sampled}"
+
+    def shrunk(self) -> "Workload":
+        prompts, answers = ([min(n, 2 + n // 8) for n in lengths] for lengths in (self.prompts, self.answers))
+        return replace(self, prompts=prompts, answers=answers)
+
+    def smoke(self) -> "Workload":
+        shape = "tiny-gpt2" if "gpt2" in self.shape else "tiny-llama"
+        return replace(self.shrunk(), shape=shape, max_new_tokens=min(self.max_new_tokens, 8))
+
+
+def spread(low: int, high: int, count: int) -> list[int]:
+    lengths = [round(low + (high - low) * n / (count - 1)) for n in range(count)]
+    return random.Random(low).sample(lengths, count)
+
+
+def _like(quantiles: Sequence[int], count: int) -> list[int]:
+    lengths = np.interp([100 * (n + 0.5) / count for n in range(count)], _PERCENTILES, quantiles)
+    return random.Random(quantiles[0]).sample([round(length) for length in lengths], count)
+
+
+def _real(shape: str, algorithm: str, rows: int, **options: object) -> Workload:
+    answers = rows * (2 if algorithm in PAIRED else 1)
+    return Workload(shape, algorithm, _like(_QUESTIONS, rows), _like(_ANSWERS, answers), **options)
+
+
+_GPT2, _SMOL, _LLAMA = "distilgpt2", "smollm2-135m", "llama-1b"
+_BETA, _NO_KL = {"beta": 0.1}, {"kl_weight": 0}
+_PPO = {"minibatches": 2, "epochs": 4, "kl_weight": 0.001}
+# TRL's micro-batches are the fastest that were tried, and all gave the same losses. On a CPU small ones win, as they
+# have little padding and SDPA's cost on a padding-free row grows with its square. Only SFT can go padding-free, and
+# packing would change which rows share a step. KTO needs the whole step for its baseline. The GPU's are untried.
+WORKLOADS = {
+    "cpu": {
+        "ilql": Workload(_GPT2, "ilql", [1] * 16, [63] * 16),
+        "ilql-ragged": Workload(_GPT2, "ilql", [1] * 16, spread(7, 63, 16)),
+        "ppo-top2": Workload(_GPT2, "ppo", [16] * 32, (), 1, 32, settings=_PPO, unfrozen=2),
+        "ppo-full": Workload(_GPT2, "ppo", [16] * 32, (), 1, 32, settings=_PPO),
+        "grpo": Workload(_GPT2, "grpo", [64] * 4, (), 8, 32, settings=_NO_KL, peer_rows=4),
+        "dpo": Workload(_GPT2, "dpo", [96] * 8, spread(8, 48, 16), settings=_BETA, peer_rows=2),
+        "sft": Workload(_GPT2, "sft", [1] * 16, spread(15, 127, 16), peer_rows=4, padding_free=True),
+        "smol-sft": _real(_SMOL, "sft", 3, peer_rows=1),
+        "smol-dpo": _real(_SMOL, "dpo", 2, settings=_BETA, peer_rows=1),
+        "smol-kto": _real(_SMOL, "kto", 2, settings=_BETA),
+        "smol-orpo": _real(_SMOL, "orpo", 2, settings=_BETA, peer_rows=1),
+        "smol-gkd": _real(_SMOL, "gkd", 2, settings={"beta": 0.5, "student_share": 0}, peer_rows=1),
+        "smol-reward": _real(_SMOL, "reward", 2, peer_rows=1),
+        "smol-grpo": Workload(_SMOL, "grpo", _like(_QUESTIONS, 2), (), 4, 64, 1 / 64, settings=_NO_KL, peer_rows=1),
+        "smol-long": Workload(_SMOL, "sft", [1], [2047], attention=True),
+        "smol-lora": _real(_SMOL, "sft", 3, lora_rank=16, peer_rows=1),
+        "smol-decode": Workload(_SMOL, "decode", _like(_QUESTIONS, 4), (), 4, 64, 1 / 24),
+    },
+    "cuda": {
+        "ilql": Workload(_LLAMA, "ilql", [1] * 64, spread(63, 1023, 64), settings={"head_width": 2048}),
+        "ppo": Workload(_LLAMA, "ppo", [128] * 256, (), 1, 128, settings={"minibatches": 4, "epochs": 2}),
+        "sft": Workload(_LLAMA, "sft", [1] * 32, spread(255, 2047, 32), attention=True, peer_rows=4, padding_free=True),
+        "dpo": _real(_LLAMA, "dpo", 64, settings=_BETA, peer_rows=16),
+        "grpo": Workload(_LLAMA, "grpo", spread(64, 512, 32), (), 8, 256, settings=_NO_KL, peer_rows=16),
+        "decode": Workload(_LLAMA, "decode", spread(32, 512, 16), (), 8, 256, 0.01),
+    },
+}
+
+
+def step_rows(work: Workload, step: int) -> list[dict]:
+    """The first step's rows are short: it is not timed, and is there to warm up and to compare losses."""
+    rng, work = random.Random(step), work.shrunk() if step == 1 else work
+    answers = iter(shapes.text(rng, length - 1) for length in work.answers)
+    rows = []
+    for number, length in enumerate(work.prompts):
+        row: dict = {"prompt": shapes.text(rng, length)}
+        if work.replies:  # for the same reason, PPO's first step trains on two of its replies
+            row |= {"stage": step, "scored": step > 1 or number < 2 or work.algorithm != "ppo"}
+        elif work.algorithm in PAIRED:
+            row |= {"chosen": next(answers), "rejected": next(answers)}
+        else:
+            row["completion"] = next(answers)
+        marks = {"ilql": {"reward": (-1.0) ** number}, "kto": {"label": number % 2 == 0}}
+        rows.append(row | marks.get(work.algorithm, {}))
+    return rows
+
+
+def append_rows(path: Path, rows: list[dict]) -> Path:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("a") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+    return path
+
+
+def read_rows(path: Path) -> list[dict]:
+    """Whole lines only, as the file may be growing."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+@dataclass(frozen=True)
+class Job:
+    """A workload's files: `model`, `train.jsonl`, `eval.jsonl`, and as it needs `teacher` and `adapter`."""
+
+    work: Workload
+    folder: Path
+    device: str
+
+    @classmethod
+    def prepare(cls, work: Workload, folder: Path, device: str) -> "Job":
+        base = shapes.build(work.shape, folder.parent, device, classifier=work.algorithm == "reward")
+        model = shapes.derive(base, folder / "model", work.eos_share)
+        if work.algorithm == "ilql" and "head_width" not in work.settings:
+            shapes.add_heads(model, 2 * shapes.config(work.shape).hidden_size)
+        if work.algorithm == "gkd":
+            (folder / "teacher").symlink_to(shapes.build(work.shape, folder.parent, device, seed=1))
+        if work.lora_rank:
+            shapes.add_adapter(model, folder / "adapter", work.lora_rank)
+        append_rows(folder / "train.jsonl", [row for n in range(work.steps + 1) for row in step_rows(work, n + 1)])
+        append_rows(folder / "eval.jsonl", [{"prompt": "w2.", "stage": 0, "scored": True}])
+        return cls(work, folder, device)
