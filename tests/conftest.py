@@ -5,7 +5,7 @@ import pytest
 
 # Before huggingface_hub reads it. Every test run starts with an empty cache, and leaves the user's alone.
 _CACHE = tempfile.TemporaryDirectory()
-os.environ |= {"HF_ASSETS_CACHE": _CACHE.name, "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ |= {"HF_ASSETS_CACHE": _CACHE.name, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 import tiny  # noqa: E402
 import torch  # noqa: E402
@@ -40,3 +40,12 @@ def models(tmp_path_factory):
         "llama_adapter": tiny.save_adapter(home / "llama_adapter", made["llama"]),
         "llama_top_adapter": tiny.save_adapter(home / "llama_top_adapter", made["llama"], layers=[2, 3, 4]),
     }
+
+
+@pytest.fixture
+def elsewhere(tmp_path, monkeypatch):
+    from nemo_rl.lightning import signals
+
+    monkeypatch.chdir(tmp_path)
+    with signals.listening():  # puts back the handlers that `cli.main` replaces
+        yield

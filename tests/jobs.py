@@ -5,9 +5,11 @@ import os
 import signal
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import commands
+import engines
 import tiny
 from pytorch_lightning import Callback, Trainer
 from safetensors.torch import save_file
@@ -16,6 +18,7 @@ import nemo_rl
 from nemo_rl.config import ALGORITHMS
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.models.tensors import TensorFiles, box_key
+from nemo_rl.policy import Sampling
 
 
 class KeepGradients(Callback):
@@ -46,8 +49,8 @@ class Preempt(Callback):
             output.register_hook(lambda _: os.kill(os.getpid(), signal.SIGUSR1))
 
 
-def fit(job, folder, devices=1, callbacks=()):
-    algorithm = getattr(nemo_rl, ALGORITHMS[job["name"]])(
+def make(job):
+    return getattr(nemo_rl, ALGORITHMS[job["name"]])(
         job["model"],
         reward_fn=job.get("reward_fn", tiny.vowels),
         optim=job.get("optim"),
@@ -55,6 +58,10 @@ def fit(job, folder, devices=1, callbacks=()):
         reward=job.get("reward"),
         **job.get("algorithm", {}),
     )
+
+
+def fit(job, folder, devices=1, callbacks=()):
+    algorithm = make(job)
     strategy = nemo_rl.MegatronStrategy(
         **job.get("parallel", {}), max_tokens=job["batch"].get("max_tokens"), run={"dir": folder, **job.get("run", {})}
     )
@@ -64,7 +71,7 @@ def fit(job, folder, devices=1, callbacks=()):
         devices=devices,
         num_nodes=int(os.environ.get("NODES", "1")),
         logger=False,
-        callbacks=[KeepGradients(), Preempt(job.get("preempt")), *callbacks, *judges],
+        callbacks=[*[KeepGradients()] * ("probe" not in job), Preempt(job.get("preempt")), *callbacks, *judges],
         **{"accelerator": "cpu", "max_steps": 3, **job.get("trainer", {})},
     )
     data = nemo_rl.DataModule(
@@ -74,7 +81,38 @@ def fit(job, folder, devices=1, callbacks=()):
         trainer.fit(algorithm, data)
     except SystemExit as stop:
         assert job["preempt"] and stop.code == 75
+    if "count" in job:
+        count_bytes(algorithm)
+    if "probe" in job:
+        probe(algorithm, **job["probe"])
     return algorithm
+
+
+def count_bytes(algorithm):
+    """Keeps the bytes of this rank's tensors, by the parts of a plan."""
+    parts = Counter()
+    for policy in algorithm.policies.values():
+        for name, parameter in policy.stage.named_parameters():
+            head = name.startswith("heads.")
+            parts["heads" if head else "weights"] += parameter.nbytes
+            parts["heads" if head else "gradients"] += parameter.main_grad.nbytes if parameter.requires_grad else 0
+        for shard in policy.optimizer.shards:
+            state = [*policy.optimizer.moments(shard).values(), shard.master]
+            size = sum(x.nbytes for x in state if x.data_ptr() != shard.values.data_ptr())
+            parts["heads" if shard.weight.parts[0][0].startswith(("heads.", "score.")) else "optimizer"] += size
+        parts["reference"] += sum(x.nbytes for x in policy._reference or ())
+        parts["other models"] += sum(x.nbytes for x in policy._teacher.stage.parameters()) if policy._teacher else 0
+    (algorithm.host.folder.path / f"bytes_{algorithm.global_rank}.json").write_text(json.dumps(parts))
+
+
+def probe(algorithm, vocabulary, longest, replies):
+    """Keeps the log-probs of `engines.ragged`, and greedy replies to its prompts."""
+    batch = engines.ragged(vocabulary, longest)
+    logprobs = algorithm.policy.score([batch])["logprobs"][batch.mask].tolist()
+    greedy = algorithm.policy.generate([e.prompt for e in batch.episodes[::3]], Sampling(replies, temperature=0))
+    if algorithm.trainer.is_global_zero:
+        found = {"logprobs": logprobs, "greedy": [reply.tokens.tolist() for reply in greedy]}
+        (algorithm.host.folder.path / "probe.json").write_text(json.dumps(found))
 
 
 def launch(jobs, devices, scratch, nodes=({},)):

@@ -14,18 +14,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import nemo_rl
 from nemo_rl import cli, console
 from nemo_rl.config import ALGORITHMS, Config, parse
-from nemo_rl.lightning import signals
 from nemo_rl.tasks import arithmetic, randomwalks
 
+pytestmark = pytest.mark.usefixtures("elsewhere")
 ROOT = Path(__file__).parent.parent
 WALKS = ["train", "algorithm=ilql", "task=randomwalks"]
-
-
-@pytest.fixture(autouse=True)
-def _elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with signals.listening():  # puts back the handlers that `cli.main` replaces
-        yield
 
 
 def names(group):

@@ -1,9 +1,7 @@
-"""From files to tokens and masks."""
+"""From records to tokens and masks."""
 
-import json
 import shutil
 
-import datasets
 import jobs
 import pytest
 import tiny
@@ -12,27 +10,28 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
-from nemo_rl.data import files
 from nemo_rl.data.codec import Codec
-from nemo_rl.data.rows import Reader, fingerprint
+from nemo_rl.data.rows import Reader
+from nemo_rl.data.text import numbered
 from nemo_rl.errors import UserError
 from nemo_rl.models.source import Source
 
 CHAT = [{"role": ["user", "assistant"][n % 2], "content": text} for n, text in enumerate(["hi", "yo", "why", "so"])]
 
 
-def read(path, records, prompts=False, processes=1, **changes):
-    options = {"max_length": 64, "reply_length": 0, "columns": {}} | changes
-    return Reader(Codec(Source(str(path))), prompts, not prompts, **options).read(
-        files.numbered(records, "rows"), processes
-    )
+def read(path, records, prompts=False, answers="scored", **options):
+    reader = Reader(Codec(Source(str(path))), prompts, None if prompts else answers, **options)
+    return [reader.read(record) for record in numbered(records, "rows")]
 
 
-def marked(path, record):
-    """An episode's tokens as text, with the chosen ones in capitals."""
-    (row,) = read(path, [record | {"reward": 1}])
-    tokens = Source(str(path)).tokenizer.convert_ids_to_tokens(row.episode.tokens.tolist())
-    return "".join(token.upper() if chosen else token for token, chosen in zip(tokens, row.episode.chosen, strict=True))
+def marked(path, record, **options):
+    """A row's episodes as text, with the chosen tokens in capitals."""
+    (row,), tokenizer = read(path, [record | {"reward": 1}], **options), Source(str(path)).tokenizer
+    texts = []
+    for episode in row.episodes:
+        tokens = zip(tokenizer.convert_ids_to_tokens(episode.tokens.tolist()), episode.chosen, strict=True)
+        texts.append("".join(token.upper() if chosen else token for token, chosen in tokens))
+    return " | ".join(texts)
 
 
 def with_tokenizer(base, folder, tokenizer):
@@ -72,8 +71,8 @@ def test_one_bos_and_the_same_prompt_ids_for_training_and_decoding(prompt, model
         read(path, [{"prompt": prompt, "completion": "c", "reward": 1}]),
         read(path, [{"prompt": prompt}], True),
     )
-    assert scored.episode.prompt.tolist() == bare.prompt_ids.tolist()
-    assert (scored.episode.tokens[0], scored.episode.tokens.tolist().count(0)) == (0, 1)
+    assert scored.episodes[0].prompt.tolist() == bare.prompt_ids.tolist()
+    assert (scored.episodes[0].tokens[0], scored.episodes[0].tokens.tolist().count(0)) == (0, 1)
 
 
 def test_a_tokenizer_that_prepends_a_space_neither_adds_nor_loses_one(models, tmp_path):
@@ -89,9 +88,122 @@ def test_a_tokenizer_that_prepends_a_space_neither_adds_nor_loses_one(models, tm
     assert codec.stopper([" b"])([8])
 
 
-def test_two_processes_give_the_same_rows_in_the_same_order(models):
-    one, two = (read(models["gpt2"], tiny.dialogues(600), processes=count) for count in (1, 2))
-    assert fingerprint(one) == fingerprint(two) != fingerprint(one[::-1])
+ASKED = "<s><turn>u\nhi</s>\n<turn>a\n"
+NO = {"role": "assistant", "content": "no"}
+SHARED = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yo"}]
+
+
+@pytest.mark.parametrize(
+    ("record", "want"),
+    [
+        ({"conversations": SHARED}, f"{ASKED}YO</S>"),
+        ({"conversations": SHARED, "system": "be"}, "<s><turn>s\nbe</s>\n<turn>u\nhi</s>\n<turn>a\nYO</S>"),
+        ({"instruction": "hi", "input": "", "output": "yo", "text": "all of it"}, f"{ASKED}YO</S>"),
+        ({"instruction": "h", "input": "i", "output": "yo"}, "<s><turn>u\nh\n\ni</s>\n<turn>a\nYO</S>"),
+        (
+            {"instruction": "why", "output": "so", "history": [["hi", "yo"]]},
+            f"{ASKED}yo</s>\n<turn>u\nwhy</s>\n<turn>a\nSO</S>",
+        ),
+        ({" Prompt": "ab", "COMPLETION ": "c"}, "abC</S>"),
+        ({"prompt": "hi", "messages": CHAT[:2]}, f"{ASKED}YO</S>"),
+        ({"prompt": "ab", "chosen": "c", "rejected": "d"}, "abC</S>"),
+    ],
+)
+def test_the_shapes_that_data_sets_come_in(record, want, models):
+    assert marked(models["gpt2"], record, answers="plain") == want
+
+
+@pytest.mark.parametrize(
+    ("record", "want"),
+    [
+        ({"prompt": "a ", "chosen": "bc", "rejected": "bd"}, "a BC</S> | a BD</S>"),
+        ({"chosen": "it is good", "rejected": "it is grim"}, "it is GOOD</S> | it is GRIM</S>"),
+        ({"chosen": "abcx", "rejected": "abcy"}, "abcX</S> | abcY</S>"),
+        ({"chosen": "x", "rejected": "y"}, "<s>X</S> | <s>Y</S>"),
+        ({"prompt": CHAT[:1], "chosen": CHAT[1:2], "rejected": [NO]}, f"{ASKED}YO</S> | {ASKED}NO</S>"),
+        ({"prompt": CHAT[:1], "chosen": "yo", "rejected": "no"}, f"{ASKED}YO</S> | {ASKED}NO</S>"),
+        ({"chosen": CHAT[:2], "rejected": [CHAT[0], NO]}, f"{ASKED}YO</S> | {ASKED}NO</S>"),
+        ({"prompt": "hi", "chosen": CHAT[:2], "rejected": [CHAT[0], NO]}, f"{ASKED}YO</S> | {ASKED}NO</S>"),
+        ({"conversations": SHARED[:1], "chosen": SHARED[1], "rejected": NO}, f"{ASKED}YO</S> | {ASKED}NO</S>"),
+        (
+            {"chosen": CHAT, "rejected": [*CHAT[:3], NO]},
+            " | ".join(f"{ASKED}yo</s>\n<turn>u\nwhy</s>\n<turn>a\n{last}</S>" for last in ("SO", "NO")),
+        ),
+    ],
+)
+def test_a_pair_has_one_prompt_given_or_found(record, want, models):
+    assert marked(models["gpt2"], record, answers="paired") == want
+    ((chosen, rejected),) = [row.episodes for row in read(models["gpt2"], [record], answers="paired")]
+    assert (chosen.prompt.tolist(), chosen.rival, rejected.rival) == (rejected.prompt.tolist(), False, True)
+
+
+def test_a_reward_model_sees_all_that_the_template_writes(models):
+    record = {"prompt": CHAT[:1], "chosen": "yo", "rejected": "no"}
+    assert marked(models["gpt2"], record, answers="ranked") == f"{ASKED}YO</S>\n | {ASKED}NO</S>\n"
+
+
+def test_labels_as_people_write_them(models):
+    labels = [True, "TRUE", 1, "1", False, "false ", 0, 0.0]
+    rows = read(models["gpt2"], [{"prompt": "a", "completion": "b", "label": x} for x in labels], answers="labelled")
+    assert [row.episodes[0].reward for row in rows] == [1] * 4 + [0] * 4
+    with pytest.raises(UserError, match="row 1: label must be true, false, 1 or 0, not -1"):
+        read(models["gpt2"], [{"prompt": "a", "completion": "b", "label": -1}], answers="labelled")
+
+
+def test_a_template_that_shows_reasoning_only_in_the_last_turn(models, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = tiny.TEMPLATE.replace(
+        "{{ m.content", "{{ '0' if loop.last and loop.index is even }}{{ m.content"
+    )
+    path = with_tokenizer(models["gpt2"], tmp_path, tokenizer)
+    assert marked(path, {"messages": CHAT}) == f"{ASKED}YO</S>\n<turn>u\nwhy</s>\n<turn>a\n0SO</S>"
+
+
+def test_a_model_with_no_template_can_be_given_one(models, tmp_path):
+    path, row = shutil.copytree(models["gpt2"], tmp_path / "model"), {"messages": CHAT[:2]}
+    (path / "chat_template.jinja").unlink()
+    assert marked(path, {"instruction": "hi", "output": "yo"}) == "hi\n\nYO</S>"
+    with pytest.raises(UserError, match=r"no chat template\. Give it one with model\.chat_template"):
+        marked(path, row)
+    (tmp_path / "chat.jinja").write_text(tiny.TEMPLATE)
+    model = {"path": path, "chat_template": tmp_path / "chat.jinja"}
+    jobs.fit(case("sft", models, model=model, train=[row]), tmp_path / "run")
+    assert marked(tmp_path / "run/export", row) == f"{ASKED}YO</S>"
+
+
+def test_shortening_takes_the_start_of_a_prompt_or_the_end_of_a_document(models):
+    limits = {"max_length": 8, "shorten": True}
+    assert marked(models["gpt2"], {"prompt": "abcdefghij", "completion": "k"}, **limits) == "afghijK</S>"
+    assert marked(models["gpt2"], {"text": "abcdefghij"}, **limits) == "aBCDEFGH"
+    pair = {"prompt": "abcdefghij", "chosen": "k", "rejected": "lmn"}
+    assert marked(models["gpt2"], pair, answers="paired", **limits) == "ahijK</S> | ahijLMN</S>"
+    (reason,) = read(models["gpt2"], [{"prompt": "abc", "completion": "defghijk", "reward": 1}], **limits)
+    assert reason == "are longer than data.max_length=8 tokens"
+
+
+def test_the_start_shows_a_row_and_counts_what_was_changed(models, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("nemo_rl.data.codec.MAX_CHARACTERS", 100)
+    answers = [("b\x1b", "c"), ("b", "b"), ("", "c"), ("b" * 101, "c"), ("b" * 9, "c"), ("d", "d")]
+    rows = [{"prompt": "a", "chosen": chosen, "rejected": rejected} for chosen, rejected in answers]
+    rows.append({"prompt": "a" * 9, "chosen": "b", "rejected": "c"})
+    job = case("dpo", models, train=rows, eval=None, reward_fn=None, data={"max_length": 8, "shorten": True})
+    for attempt in ("made", "cached"):
+        jobs.fit(job, tmp_path / attempt)
+        assert capsys.readouterr().out.splitlines()[:9] == [
+            "data.train: 3 rows",
+            "warning: 2 of 7 rows of data.train have two equal answers, and are left out. "
+            "The first is data.train row 2.",
+            "warning: 1 of 7 rows of data.train have more than 100 characters, and are left out. "
+            "The first is data.train row 4.",
+            "warning: 1 of 7 rows of data.train are longer than data.max_length=8 tokens, and are left out. "
+            "The first is data.train row 5.",
+            "warning: 1 of 7 rows of data.train have an empty answer. The first is data.train row 3.",
+            "warning: 1 of 7 rows of data.train lose the start of their prompt to data.max_length=8. "
+            "The first is data.train row 7.",
+            "The first row, with [[its trained tokens]] marked:",
+            "  a[[b</s>]]",
+            "  a[[c</s>]]",
+        ]
 
 
 def test_long_rows_are_dropped_and_counted_and_none_left_is_an_error(models, tmp_path, capsys):
@@ -117,6 +229,9 @@ def test_long_rows_are_dropped_and_counted_and_none_left_is_an_error(models, tmp
         ({"messages": ["a", "b", "c"], "reward": 1}, "end with an answer"),
         ({"messages": CHAT[:1], "reward": 1}, "need an assistant turn"),
         ({"messages": [{"role": "user"}], "reward": 1}, "role and content"),
+        ({"conversations": [{"from": "tool", "value": "a"}], "reward": 1}, "a message is from 'tool'"),
+        ({"Text": "a", "TEXT": "b", "reward": 1}, "two of its columns could be text"),
+        ({"text": "a\ud83d", "reward": 1}, "half a character"),
         (3, "must be an object"),
     ],
 )
@@ -128,58 +243,3 @@ def test_a_bad_row_is_named(record, message, models):
 def test_columns_can_be_renamed_and_the_rest_reach_rewards(models):
     (row,) = read(models["gpt2"], [{"question": "ab", "answer": 7}], True, columns={"prompt": "question"})
     assert (row.prompt, row.extra) == ("ab", {"question": "ab", "answer": 7})
-
-
-ROWS = [{"text": text, "reward": "1"} for text in ("007", "2020-01-01", "NA", 'say "hi", é', "two\nlines\u2028")]
-QUOTED = 'text{0}reward\n007{0}1\n2020-01-01{0}1\nNA{0}1\n"say ""hi"", é"{0}1\n"two\nlines\u2028"{0}1\n{0}\n'
-TEXTS = {
-    "a.jsonl": "".join(json.dumps(row, ensure_ascii=False) + "\n\n" for row in ROWS),
-    "a [1].json": json.dumps(ROWS, indent=2),
-    "a.csv": QUOTED.format(","),
-    "A.TSV": QUOTED.format("\t"),
-}
-
-
-@pytest.mark.parametrize("name", TEXTS)
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
-def test_text_stays_text_however_the_file_was_saved(name, encoding, newline, tmp_path):
-    (tmp_path / name).write_text(TEXTS[name], encoding=encoding, newline=newline)
-    (path,) = files.resolve([str(tmp_path / name)], "data.train")
-    assert [record for _, record in files.read(path, "train")] == ROWS
-
-
-def test_reading_a_local_file_sends_nothing_out(tmp_path, monkeypatch):
-    sessions = []
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", True)
-    monkeypatch.setattr(datasets.load, "get_session", lambda: sessions.append(None))
-    assert len(files.read(tiny.write_jsonl(tmp_path / "a.jsonl", ROWS), "train")) == len(ROWS)
-    assert sessions == []
-
-
-def test_parquet_and_patterns(tmp_path):
-    for number in (1, 0):
-        datasets.Dataset.from_list(ROWS[number::2]).to_parquet(tmp_path / f"{number}.parquet")
-    paths = files.resolve([f"{tmp_path}/*.parquet"], "data.train")
-    assert [record for path in paths for _, record in files.read(path, "train")] == ROWS[::2] + ROWS[1::2]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.jsonl", b'{"text": "a"}\n{"text": "b\n', "line 2 is not valid JSON"),
-        ("a.jsonl", '{"text": "é"}'.encode("cp1252"), "not UTF-8"),
-        ("a.csv", "text,reward\n".encode("utf-16"), "not UTF-8"),
-        ("a.csv", b"text,reward\na,b,1\n", "line 2 has 3 values"),
-        ("a.csv", b"text,text\na,b\n", "'text' comes twice"),
-        ("a.tsv", b'text\treward\n"Fine" film\t1\n', "line 2 has a stray quote"),
-        ("a.tsv", b'text\treward\n"open\t1\nnext\t0\n', "line 2 has a stray quote"),
-        ("a.parquet", b"no", "cannot read"),
-        ("a.jsonl", b"", "has no rows"),
-        ("a.csv", b"text,reward\n", "has no rows"),
-    ],
-)
-def test_a_broken_file_is_refused_by_name(name, content, message, tmp_path):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(UserError, match=message) as caught:
-        files.read(str(tmp_path / name), "train")
-    assert name in str(caught.value)

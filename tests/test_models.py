@@ -62,9 +62,11 @@ def test_boxes_written_under_one_layout_fill_any_other(seed, tmp_path):
         assert torch.equal(local, share_by_hand(weight, stored, rank, readers))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "llama_head", "llama_tied"])
+@pytest.mark.parametrize("name", [*tiny.CONFIGS, "llama_head", "llama_tied"])
 def test_the_table_has_exactly_hugging_faces_parameters(name, models):
     theirs = {key: tuple(x.shape) for key, x in AutoModelForCausalLM.from_pretrained(models[name]).named_parameters()}
+    if name == "gpt_neox":  # whose files have another name than its modules
+        theirs["embed_out.weight"] = theirs.pop("lm_head.weight")
     assert stored_shapes(Source(models[name]).architecture.weights()) == theirs
 
 
@@ -75,6 +77,19 @@ def test_the_table_has_exactly_hugging_faces_parameters(name, models):
         ("gpt2", {"activation_function": "gelu", "layer_norm_epsilon": 0.1}),
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}}),
         ("llama", {"num_key_value_heads": 1, "rms_norm_eps": 0.1}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 3.0, "rope_theta": 100.0}}),
+        (
+            "llama",
+            {"rope_scaling": {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32, "beta_fast": 4}},
+        ),
+        ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "hidden_act": "gelu_fast"}),
+        (
+            "gpt_neox",
+            {"rope_scaling": {"type": "linear", "factor": 2.0}, "rotary_emb_base": 50, "tie_word_embeddings": True},
+        ),
+        ("mistral", {"sliding_window": None, "head_dim": 12}),
+        ("qwen2", {"use_sliding_window": False}),
+        ("qwen3", {"attention_bias": True, "use_sliding_window": True, "sliding_window": 3, "max_window_layers": 4}),
     ],
 )
 def test_each_understood_field_has_its_effect(family, changes, tmp_path):

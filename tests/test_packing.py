@@ -52,6 +52,27 @@ def test_a_plan_has_each_episode_once_within_the_budget(seed):
         assert len(rows) == 1 or packing.pack([episodes[row] for row in rows])[0].length <= budget
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_pair_stays_together_and_in_order_even_with_more_ranks_than_rows(seed):
+    rng, episodes = np.random.default_rng(seed), []
+    for row in range(rng.integers(1, 12)):
+        prompt = [rng.integers(3)] * 4
+        episodes += [Episode.of(prompt, np.ones(rng.integers(1, 30)), row=row, rival=rival) for rival in (False, True)]
+    budget, replicas, stages = (int(rng.integers(1, high)) for high in (200, 16, 4))
+    made = packing.plan(episodes, budget, replicas, stages)
+    batches = [rows for plan in made for rows in plan]
+    assert sorted(row for rows in batches for row in rows) == list(range(len(episodes)))
+    assert all(
+        rows[1::2] == [row + 1 for row in rows[::2]] and not any(row % 2 for row in rows[::2]) for rows in batches
+    )
+    sizes = [[packing.pack([episodes[row] for row in rows])[0].length for rows in plan] for plan in made]
+    loads, every = list(map(sum, sizes)), [size for own in sizes for size in own]
+    want = [len(every), np.minimum(every, budget).mean() / budget, np.mean(loads) / max(loads)]
+    assert list(packing.measures(episodes, made, budget).values()) == pytest.approx(want)
+    parts = Batch.of(episodes).split(int(rng.integers(1, 20)))
+    assert all(len(part) == 2 * part.total_rows and not part.episodes[0].rival for part in parts)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_replicas_get_even_loads(seed):
     rng = np.random.default_rng(seed)
@@ -63,20 +84,23 @@ def test_replicas_get_even_loads(seed):
     assert max(loads) <= 1.03 * min(loads)
 
 
+@pytest.mark.parametrize("window", [None, 1, 7])
 @pytest.mark.parametrize("seed", range(8))
-def test_packed_attention_equals_a_softmax_over_each_history(seed):
+def test_packed_attention_equals_a_softmax_over_each_history(seed, window):
     run, _ = packing.pack(random_episodes(np.random.default_rng(seed)))
     torch.manual_seed(seed)
     query, key, value = (torch.randn(run.length, heads, 8) for heads in (4, 2, 2))
     visible = torch.zeros(run.length, run.length, dtype=torch.bool)
     for segment in run.segments:
         for place in segment.tokens:
-            visible[place, [*segment.prefix, *range(segment.tokens.start, place + 1)]] = True
+            visible[place, [*segment.prefix, *range(segment.tokens.start, place + 1)][-(window or 999) :]] = True
     scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)) / 8**0.5
     want = torch.einsum(
         "hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(2), value.repeat_interleave(2, 1)
     )
-    torch.testing.assert_close(attention.over(run.segments, False, torch.device("cpu"))(0, query, key, value), want)
+    torch.testing.assert_close(
+        attention.over(run.segments, False, torch.device("cpu"), [window])(0, query, key, value), want
+    )
 
 
 def test_attention_work_follows_the_segments_and_not_the_run(monkeypatch):

@@ -1,4 +1,4 @@
-"""Checkpoints, resuming under any layout, and the export."""
+"""Checkpoints, and resuming under any layout."""
 
 import json
 import random
@@ -8,7 +8,6 @@ import signal
 from functools import cache
 from pathlib import Path
 
-import engines
 import jobs
 import pytest
 import tiny
@@ -17,10 +16,8 @@ from cases import case
 from jobs import results
 from pytorch_lightning import Callback
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
-import nemo_rl
-from nemo_rl import budgets, cli, storage
+from nemo_rl import storage
 from nemo_rl.errors import UserError
 
 NAMES = ["ilql_tied", "ilql_lora_recomputed", "ppo", "ppo_lora_top", "ppo_critic"]
@@ -209,43 +206,6 @@ def test_steps_that_are_not_finite_are_skipped_and_several_stop_the_run(models, 
         jobs.fit(case("ilql_tied", models, trainer={"max_steps": 9}), tmp_path, callbacks=[Poison()])
     rows = [(row["train/skipped"], row["train/loss"] is None) for row in jobs.metrics(tmp_path)[1:]]
     assert rows == [(0, False), (1, True), (0, False), (1, True), (1, True)]
-
-
-@pytest.mark.parametrize("name", ["ilql_frozen_recomputed", "ilql_lora_recomputed", "ppo_frozen", "grpo_lora"])
-def test_hugging_face_reads_the_export_as_the_trained_model(name, models, tmp_path, monkeypatch):
-    monkeypatch.setattr(budgets, "FILE_BYTES", 100_000 if "ppo" in name else 1 << 30)
-    job, batch = case(name, models, generation={"temperature": 1}), engines.ragged(len(tiny.TOKENS))
-    want = jobs.fit(job, tmp_path).policy.score([batch])["logprobs"][batch.mask]
-    model, report = AutoModelForCausalLM.from_pretrained(tmp_path / "export", output_loading_info=True)
-    assert not any(report.values())
-    loaded = [model]
-    if "lora" in name:
-        import peft
-
-        base = AutoModelForCausalLM.from_pretrained(job["model"]["path"])
-        loaded.append(peft.PeftModel.from_pretrained(base, tmp_path / "export/adapter"))
-    for model in loaded:
-        torch.testing.assert_close(
-            torch.cat([engines.logprobs(model, e) for e in batch.episodes]), want, atol=1e-5, rtol=0
-        )
-
-
-def test_an_ilql_export_decodes_as_the_run_did(models, tmp_path):
-    job = case("ilql_tied", models)
-    jobs.fit(job, tmp_path / "run")
-    cli.main(["export", f"checkpoint={tmp_path}/run/checkpoints/step_3", f"output={tmp_path}/again"])
-    for name in ("model.safetensors", "heads.safetensors"):
-        torch.testing.assert_close(load_file(tmp_path / "again" / name), load_file(tmp_path / "run/export" / name))
-    settings = {
-        "eval_prompts": job["eval"],
-        "generation": job["generation"],
-        "trainer": {"max_steps": 0},
-        "logger": "none",
-    }
-    loaded = nemo_rl.train(tmp_path / "again", **settings, run={"dir": tmp_path / "eval"})
-    want = [row["output"] for row in tiny.read_jsonl(tmp_path / "run/completions/step_3.jsonl")]
-    assert loaded.policy.optimizer.shards == []
-    assert (loaded.settings.beta, loaded.generate(job["eval"])) == (2, want)
 
 
 def test_a_checkpoint_of_format_1_resumes_to_the_stored_result(tmp_path):

@@ -71,7 +71,7 @@ class Records:
         for split in self._splits:
             if split in present:
                 return split
-        raise UserError(f"{self.key}={name} has no {self._splits[0]} split, only: {', '.join(present)}")
+        raise UserError(f"{self.key}={name} has no {self._splits[0]} split, only: {', '.join(map(str, present))}")
 
     def _resolve(self, name: str) -> list[str]:
         path = Path(name).expanduser()
