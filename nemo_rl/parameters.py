@@ -1,4 +1,4 @@
-"""Which parameters each pipeline stage of a policy has, and which of them are trained."""
+"""What each pipeline stage of a policy holds: its layers, and its parameters, trained or not."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -18,10 +18,22 @@ class Parameter(NamedTuple):
     target: bool  # of a target head, which is kept in fp32
 
 
-def spans(layers: int, stages: int) -> list[range]:
-    """The layers of each stage. Spare ones go to the earlier stages, since the last has the vocabulary and heads."""
-    sizes = [layers // stages + (stage < layers % stages) for stage in range(stages)]
-    return [range(*ends) for ends in pairwise([0, *accumulate(sizes)])]
+def spans(blueprint: Blueprint, stages: int) -> list[range]:
+    """The layers of each stage. The last has fewer, by what its products with the vocabulary cost."""
+    a = blueprint.architecture
+    layer = a.hidden * (2 * (a.heads + a.kv_heads) * a.head_size + (2 + a.gated) * a.ffn)
+    widths = a.hidden * blueprint.language + sum(head.width or 0 for head in blueprint.heads if head.vocabulary)
+    extra = widths * a.vocabulary / layer
+    last = max(1, min(a.layers // stages, round((a.layers + extra) / stages - extra)))
+    sizes = [
+        (a.layers - last) // (stages - 1) + (stage < (a.layers - last) % (stages - 1)) for stage in range(stages - 1)
+    ]
+    return [range(*ends) for ends in pairwise([0, *accumulate(sizes), a.layers])]
+
+
+def pipeline_depth(tokens: float, max_tokens: int, stages: int) -> int:
+    """The micro-batches to cut a replica's `tokens` into, at least: more leave a pipeline less idle, but are smaller."""
+    return 1 if stages == 1 else max(stages, min(4 * stages, int(3 * tokens / max_tokens)))
 
 
 def head_weights(heads: Sequence[Head], hidden: int, vocabulary: int) -> dict[str, Weight]:
@@ -52,7 +64,7 @@ def followed(name: str) -> str:
 def parameters(blueprint: Blueprint, stage: int, stages: int) -> dict[str, Parameter]:
     """By their names in the whole model."""
     a, model = blueprint.architecture, blueprint.model
-    span, first, last = spans(a.layers, stages)[stage], stage == 0, stage == stages - 1
+    span, first, last = spans(blueprint, stages)[stage], stage == 0, stage == stages - 1
     frozen, partly = model.frozen_layers(a.layers), model.num_layers_unfrozen is not None
     table = a.weights(blueprint.language) | head_weights(blueprint.heads, a.hidden, a.vocabulary)
     table |= a.adapters(model.lora.rank, frozen) if model.lora.rank else {}

@@ -111,9 +111,9 @@ class Blueprint:
                 raise UserError(f"parallel.tensor={tensor} does not divide algorithm.head_width={head.width}")
 
     def usual_max_tokens(self, device: str) -> int:
-        """Enough to keep a GPU busy. A CPU needs far fewer, so there it is what keeps the logits near 384 MiB."""
-        products = 1 + sum(head.vocabulary for head in self.heads) + bool(self.teacher)
-        on_cpu = min(2048, max(512, (384 << 20) // (4 * products * self.architecture.vocabulary)))
+        """Enough to keep a GPU busy. A CPU needs far fewer, so there it is what takes about 256 MiB."""
+        a, products = self.architecture, 1 + sum(head.vocabulary for head in self.heads) + bool(self.teacher)
+        on_cpu = min(2048, max(384, (256 << 20) // (4 * (products * a.vocabulary + 20 * a.layers * a.hidden))))
         return on_cpu if device == "cpu" else 8192
 
     @property

@@ -1,5 +1,6 @@
 """Every family against Hugging Face's own code, on one device and under TP2 x PP2, in and out again."""
 
+import copy
 import json
 import shutil
 from functools import cache
@@ -58,9 +59,14 @@ def test_logprobs_greedy_replies_and_the_export_are_hugging_faces(name, paths, s
     greedy = [engines.greedy(model, episode.prompt, PROBE["replies"]) for episode in episodes[::3]]
     with torch.no_grad():
         want = torch.cat([engines.logprobs(model, episode) for episode in episodes])
+        tolerance = 1e-3 if name in REAL else 1e-5
+        if "pythia" in name:  # whose attention logits are so large that Hugging Face's own fp32 is off by 0.004
+            precise = copy.deepcopy(model).double()
+            rounded, want = want, torch.cat([engines.logprobs(precise, episode) for episode in episodes])
+            tolerance = 2 * (rounded - want).abs().max().item()
     for folder in folders:
         found = json.loads((folder / "probe.json").read_text())
-        torch.testing.assert_close(torch.tensor(found["logprobs"]), want, atol=1e-3 if name in REAL else 1e-5, rtol=0)
+        torch.testing.assert_close(torch.tensor(found["logprobs"]), want, atol=tolerance, rtol=0)
         assert found["greedy"] == greedy
         exported, report = AutoModelForCausalLM.from_pretrained(folder / "export", output_loading_info=True)
         assert not any(report.values())

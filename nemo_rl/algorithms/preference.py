@@ -42,14 +42,14 @@ class Referenced(Algorithm):
         return super().blueprint().changed(reference=True)
 
     def setup(self, stage: str) -> None:
-        self.memo["reference"] = torch.full((self.data.stored, 2), torch.nan, device="cpu")
+        self.memo["reference"] = torch.full((self.data.stored, 2), torch.inf, device="cpu")  # until known
 
     def experience(self, episodes: Sequence[Episode]) -> Batch:
         batch = make_experience(episodes)
         if episodes[0].row < 0:  # held out, and so scored only once anyway
             return batch.add(reference=self.starting_logprobs(episodes))
         known, rows, sides = self.memo["reference"], batch["group"], batch["rewards"].long()
-        if (new := known[rows, sides].isnan()).any():
+        if (new := known[rows, sides].isposinf()).any():
             unseen = [episode for episode, wanted in zip(episodes, new.tolist(), strict=True) if wanted]
             known[rows[new], sides[new]] = self.starting_logprobs(unseen)
         return batch.add(reference=known[rows, sides])

@@ -72,9 +72,8 @@ class _Bucketed:
     def __init__(self, segments: Sequence[Segment], device: torch.device, window: int | None) -> None:
         buckets = defaultdict(list)
         for segment in segments:
-            # Under 16 tokens a further call costs more than the padding that it saves.
-            sizes = (max(size - 1, 15).bit_length() for size in (len(segment.tokens), len(segment.keys)))
-            buckets[tuple(sizes)].append(segment)
+            own = len(segment.tokens)
+            buckets[_size_class(own, device), _size_class(own + len(segment.prefix), device)].append(segment)
         queries, keys = [], []
         self._masks: list[Tensor | None] = []
         origin = np.empty(segments[-1].tokens.stop, np.int64)
@@ -87,7 +86,7 @@ class _Bucketed:
                 origin[segment.tokens.start : segment.tokens.stop] = done + np.arange(len(segment.tokens))
                 done += queries[-1].shape[1]
         self._queries, self._keys = _Gather(queries, device), _Gather(keys, device)
-        self._origin = upload(origin, device)
+        self._origin = _selection(origin, device)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         grouped = query.shape[1] != key.shape[1]
@@ -97,7 +96,20 @@ class _Bucketed:
             .flatten(0, 1)
             for q, k, v, mask in zip(self._queries(query), self._keys(key), self._keys(value), self._masks, strict=True)
         ]
-        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._origin)
+        return self._origin(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
+
+
+def _size_class(length: int, device: torch.device) -> int:
+    """Short segments gain more from a shared call than they lose to its padding, and on a GPU so do long ones."""
+    return -(-length // 32) + 8 if length > 64 and device.type == "cpu" else max(length - 1, 31).bit_length()
+
+
+def _selection(index: np.ndarray, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Takes those rows of a tensor, with no copy if they are its first ones in order."""
+    if (index == np.arange(len(index))).all():
+        return lambda x: x if len(x) == len(index) else x[: len(index)]
+    rows = upload(index, device)
+    return lambda x: x.index_select(0, rows)
 
 
 class _Gather:
@@ -105,10 +117,11 @@ class _Gather:
 
     def __init__(self, indices: list[np.ndarray], device: torch.device) -> None:
         self._shapes = [index.shape for index in indices]
-        self._index = upload(np.concatenate([index.ravel() for index in indices]), device)
+        self._select = _selection(np.concatenate([index.ravel() for index in indices]), device)
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        parts = x.index_select(0, self._index).split([rows * length for rows, length in self._shapes])
+        x, sizes = self._select(x), [rows * length for rows, length in self._shapes]
+        parts = x.split(sizes) if len(sizes) > 1 else [x]
         return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self._shapes, strict=True)]
 
 

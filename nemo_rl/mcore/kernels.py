@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 _ONEDNN = torch.backends.mkldnn.is_available() and os.environ.get("NEMO_RL_ONEDNN") != "0"
-_ONEDNN_BLOCK = 1 << 20  # elements of a result that stay in the cache until they are added up
+_ONEDNN_ROWS = 512  # of a result, which stay in the cache until they are added up
 _ONEDNN_WEIGHTS = 1 << 17  # with fewer, preparing a kernel for each new shape costs more than it saves
 
 
@@ -49,9 +49,9 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype != torch.float32 and left.device.type == "cuda":
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     elif left.dtype == torch.float32 and _onednn(total):
-        rows = max(256, _ONEDNN_BLOCK // total.shape[1])
-        for part, factor in zip(total.split(rows), left.split(rows), strict=True):
-            part.add_(torch.ops.mkldnn._linear_pointwise(factor, right.T, None, "none", [], ""))
+        for part, factor in zip(total.split(_ONEDNN_ROWS), left.split(_ONEDNN_ROWS), strict=True):
+            dense = factor.T.contiguous().T  # which PyTorch transposes in cached blocks
+            part.add_(torch.ops.mkldnn._linear_pointwise(dense, right.T, None, "none", [], ""))
     else:
         total.addmm_(left.float(), right.float())
 
@@ -60,3 +60,8 @@ def upload(values: Any, device: torch.device, dtype: type = np.int64) -> Tensor:
     """Host integers on the device, without waiting for the work queued there."""
     tensor = torch.from_numpy(np.ascontiguousarray(values, dtype=dtype))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def take(x: Tensor, rows: Tensor) -> Tensor:
+    """Rows that may repeat. Each device has its own form whose backward pass adds those in a fixed order."""
+    return x.index_select(0, rows) if x.is_cpu else x[rows]

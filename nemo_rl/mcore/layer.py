@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nemo_rl.mcore.attention import Attend
-from nemo_rl.mcore.kernels import compiled_extension
+from nemo_rl.mcore.kernels import compiled_extension, take
 from nemo_rl.mcore.linear import ColumnLinear, RowLinear
 from nemo_rl.mcore.topology import Axis
 from nemo_rl.models.architecture import Architecture
@@ -82,9 +82,13 @@ class Layer(nn.Module, BaseTransformerLayer):
         self.up = column(a.hidden, a.ffn * (1 + a.gated), bias=a.mlp_bias)
         self.down = row(a.ffn, a.hidden, bias=a.mlp_bias)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: Context, wanted: Tensor | None = None) -> Tensor:
+        """`wanted` lists the only tokens whose result is needed. The others serve just as keys and values."""
         a, plain = self._architecture, context.decoding
-        attended = x + self.projection(self._attend(self.qkv(self.attention_norm(x), plain), context), plain)
+        mixed = self._attend(self.qkv(self.attention_norm(x), plain), context)
+        if wanted is not None:
+            x, mixed = take(x, wanted), take(mixed, wanted)
+        attended = x + self.projection(mixed, plain)
         inner = self.up(self.mlp_norm(x if a.parallel_residual else attended), plain)
         if a.gated:
             gate, inner = inner.chunk(2, 1)

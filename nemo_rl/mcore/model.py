@@ -20,7 +20,6 @@ from nemo_rl.mcore.heads import Heads
 from nemo_rl.mcore.layer import Context, Layer, Norm
 from nemo_rl.mcore.topology import Topology
 from nemo_rl.mcore.vocabulary import Vocabulary
-from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.weight import Weight
 from nemo_rl.parameters import LAYERS, parameters, spans
 from nemo_rl.policy import Blueprint
@@ -42,8 +41,9 @@ class Pack:
     lesson: Lesson | None = None
 
 
-def _config(a: Architecture, topology: Topology, dtype: torch.dtype) -> TransformerConfig:
-    layout = [["decoder"] * len(span) for span in spans(a.layers, topology.pipeline.size)]
+def _config(blueprint: Blueprint, topology: Topology, dtype: torch.dtype) -> TransformerConfig:
+    a = blueprint.architecture
+    layout = [["decoder"] * len(span) for span in spans(blueprint, topology.pipeline.size)]
     layout[0].insert(0, "embedding")
     layout[-1].append("loss")
     return TransformerConfig(
@@ -77,11 +77,11 @@ class Stage(GPTModel):
         a, pipeline, device = blueprint.architecture, topology.pipeline, topology.device
         blueprint.check(topology.tensor.size, pipeline.size)
         flash = blueprint.model.use_flash(device, dtype, a.head_size)
-        span = spans(a.layers, pipeline.size)[pipeline.rank]
+        span = spans(blueprint, pipeline.size)[pipeline.rank]
         vocabulary = Vocabulary(a.vocabulary, topology.tensor)
         layers = [ModuleSpec(Layer, params={"architecture": a, "ranks": topology.tensor}) for _ in span]
         super().__init__(
-            _config(a, topology, dtype),
+            _config(blueprint, topology, dtype),
             TransformerBlockSubmodules(layer_specs=layers, layer_norm=Norm),
             vocab_size=vocabulary.share * topology.tensor.size,
             max_sequence_length=a.context,
@@ -128,7 +128,7 @@ class Stage(GPTModel):
         return self.shared_embedding_or_output_weight() if self.architecture.tied else self.output_layer.weight
 
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        x = self.embedding.word_embeddings(tokens)
+        x = self.vocabulary.embed(tokens, self.embedding.word_embeddings.weight)
         return x if self.architecture.rotary else x + self.embedding.position_embeddings(positions)
 
     def _context(self, attend: Attend, positions: Tensor, decoding: bool) -> Context:
@@ -166,14 +166,17 @@ class Stage(GPTModel):
                 pack.visited = True
                 pack.frozen = x.detach() if frozen < len(self.span) or self.post_process else None
         recompute = self.blueprint.model.recompute and torch.is_grad_enabled()
-        for layer in self.decoder.layers[frozen:]:
+        layers = list(self.decoder.layers)[frozen:]
+        pruned = bool(layers) and self.post_process and not self.topology.sequence_parallel
+        for layer in layers:
+            arguments = x, context, pack.states if pruned and layer is layers[-1] else None
             # Megatron's own recomputation loses the gradients of a layer whose input needs none.
             x = (
-                checkpoint(layer, x, context, use_reentrant=False, preserve_rng_state=False)
+                checkpoint(layer, *arguments, use_reentrant=False, preserve_rng_state=False)
                 if recompute
-                else layer(x, context)
+                else layer(*arguments)
             )
-        return self._read(x, pack) if self.post_process else x.unsqueeze(1)
+        return self._read(x, pack, pruned) if self.post_process else x.unsqueeze(1)
 
     @property
     def _frozen_input(self) -> bool:
@@ -186,14 +189,14 @@ class Stage(GPTModel):
             return tensor_parallel.scatter_to_sequence_parallel_region(x, group=self.topology.tensor.group)
         return x
 
-    def _read(self, x: Tensor, pack: Pack) -> dict[str, Tensor]:
+    def _read(self, x: Tensor, pack: Pack, pruned: bool) -> dict[str, Tensor]:
+        """`pruned` is whether `x` holds only the pack's states."""
         x = self.decoder.final_layernorm(x)
         if self.topology.sequence_parallel:
             x = tensor_parallel.gather_from_sequence_parallel_region(
                 x, tensor_parallel_output_grad=False, group=self.topology.tensor.group
             )
-        # Replies share a state. Each device has its own form whose backward pass adds theirs in a fixed order.
-        x = x.index_select(0, pack.states) if x.is_cpu else x[pack.states]
+        x = x if pruned else kernels.take(x, pack.states)
         if pack.teaching:
             return {"hidden": x}
         values = self.heads.read(x, pack.chosen)

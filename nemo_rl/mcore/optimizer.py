@@ -26,6 +26,7 @@ class Shard:
     weight: Weight
     first: int
     values: Tensor  # a view of the model's parameter
+    gradient: Tensor  # a view of the buffer, which is free between updates
     master: Tensor  # fp32; in an fp32 run, the same memory
     unique: bool  # false for the further copies that other tensor or pipeline ranks have too
 
@@ -62,6 +63,7 @@ class Optimizer:
                         weight,
                         span.start,
                         parameter.detach().view(-1)[span.start : span.end],
+                        parameter.main_grad.view(-1)[span.start : span.end],
                         self._adam.param_groups[group]["params"][index],
                         unique=not (repeated or getattr(parameter, "shared", False)),
                     )
@@ -113,22 +115,23 @@ class Optimizer:
 
     def publish(self) -> None:
         """Make the model, on every replica, the rounding of the master weights."""
-        for shard in self.shards:
-            shard.values.copy_(shard.master.detach())
-        self.model.start_param_sync()
+        self._assign([shard.master.detach() for shard in self.shards])
 
     @contextmanager
     def swapped(self, values: list[Tensor]) -> Iterator[None]:
         """Run the model on other values for each shard, in the memory that it already has."""
-        ours = [None if shard.values.dtype != torch.float32 else shard.values.clone() for shard in self.shards]
-        for shard, other in zip(self.shards, values, strict=True):
-            shard.values.copy_(other, non_blocking=True)
-        self.model.start_param_sync()
+        ours = [shard.master.detach() for shard in self.shards]
+        if ours and self.shards[0].values.dtype == torch.float32:  # the model is its own master, so it must step aside
+            ours = [shard.gradient for shard in self.shards]
+            torch._foreach_copy_(ours, [shard.values for shard in self.shards])
+        self._assign(values)
         yield
-        for shard, saved in zip(self.shards, ours, strict=True):
-            if saved is not None:
-                shard.values.copy_(saved)
-        self.publish()
+        self._assign(ours)
+
+    def _assign(self, values: list[Tensor]) -> None:
+        if values:
+            torch._foreach_copy_([shard.values for shard in self.shards], values, non_blocking=True)
+        self.model.start_param_sync()
 
     def zero(self) -> None:
         self.model.zero_grad_buffer()

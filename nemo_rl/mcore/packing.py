@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nemo_rl.batch import Episode
+from nemo_rl.parameters import pipeline_depth
 
 Plan = list[list[list[int]]]  # for each data-parallel replica its micro-batches, as lists of episode indices
 
@@ -81,8 +82,10 @@ def plan(episodes: Sequence[Episode], max_tokens: int, replicas: int, stages: in
     A micro-batch is over `max_tokens` only if it is a single episode or pair.
     """
     units = _units(episodes, max_tokens)
+    total = sum(size for size, _ in units)
+    depth = pipeline_depth(total / replicas, max_tokens, stages)
     if replicas * stages > 1:
-        fair = -(-sum(size for size, _ in units) // (replicas * stages))
+        fair = -(-total // (replicas * depth))
         # Whole groups balance well only if there are several for each micro-batch.
         units = _units(episodes, min(max_tokens, fair))
     shares: list[list[tuple[int, list[int]]]] = [[] for _ in range(replicas)]
@@ -91,7 +94,7 @@ def plan(episodes: Sequence[Episode], max_tokens: int, replicas: int, stages: in
         lightest = loads.index(min(loads))
         shares[lightest].append((size, members))
         loads[lightest] += size
-    return [_fill(share, max_tokens, stages) for share in shares]
+    return [_fill(share, max_tokens, depth) for share in shares]
 
 
 def measures(episodes: Sequence[Episode], made: Plan, max_tokens: int) -> dict[str, float]:

@@ -37,6 +37,13 @@ class Vocabulary:
             local = tensor_parallel.gather_from_tensor_model_parallel_region(local, group=self.ranks.group)
         return local[:, : self.size]
 
+    def embed(self, tokens: Tensor, weight: Tensor) -> Tensor:
+        if self.ranks.size == 1:
+            return _Lookup.apply(weight, tokens)
+        rows, owned = _owned(tokens - self.ranks.rank * self.share, self.share)
+        local = _Lookup.apply(weight, rows[:, 0]) * owned
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(local, group=self.ranks.group)
+
     def pick(self, x: Tensor, weight: Tensor, bias: Tensor, tokens: Tensor) -> Tensor:
         """The logit of one token for each state, as a dot product with that token's row."""
         local = tokens - self.ranks.rank * self.share
@@ -73,6 +80,23 @@ class Vocabulary:
         if weight.requires_grad:
             add_product(weight.main_grad, grad.T, x)
         return affine(grad, weight.T)
+
+
+class _Lookup(torch.autograd.Function):
+    """Adds to the rows of `main_grad` that were read. An embedding's own gradient is as large as the whole table."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, rows: Tensor) -> Tensor:
+        ctx.weight, ctx.rows = weight, rows
+        return weight.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        if grad.is_cpu:  # each device has its own form that adds in a fixed order
+            ctx.weight.main_grad.index_add_(0, ctx.rows, grad.float())
+        else:
+            ctx.weight.main_grad.index_put_((ctx.rows,), grad.float(), accumulate=True)
+        return None, None
 
 
 class _Reduce(torch.autograd.Function):

@@ -10,7 +10,7 @@ from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.data.store import Lengths
 from nemo_rl.models.architecture import stored_shapes
 from nemo_rl.models.weight import vocabulary_share
-from nemo_rl.parameters import parameters, spans
+from nemo_rl.parameters import parameters, pipeline_depth, spans
 from nemo_rl.policy import Blueprint
 
 GIB = 2**30
@@ -73,7 +73,8 @@ class Estimate:
     def micro_batches(self) -> int:
         """On each replica, in one update."""
         episodes = math.ceil(self.rows * max(1, self.replies) / self.algorithm.passes[1] / self.replicas)
-        return min(episodes, max(self.layout.pipeline, math.ceil(self._replica_tokens / self.max_tokens)))
+        least = pipeline_depth(self._replica_tokens, self.max_tokens, self.layout.pipeline)
+        return min(episodes, max(least, math.ceil(self._replica_tokens / self.max_tokens)))
 
     @property
     def _itemsize(self) -> int:
@@ -141,7 +142,7 @@ class Estimate:
         a, layout, (row, trained) = plan.architecture, self.layout, self.row_tokens
         longest = self.lengths.longest + self.algorithm.generation.max_new_tokens * bool(self.replies)
         tokens = max(self._replica_tokens / self.micro_batches, longest)
-        span, frozen = spans(a.layers, layout.pipeline)[stage], plan.model.frozen_layers(a.layers)
+        span, frozen = spans(plan, layout.pipeline)[stage], plan.model.frozen_layers(a.layers)
         layers = len(range(max(span.start, frozen), span.stop))
         stream = a.hidden / (layout.tensor if layout.sequence else 1)
         attention = (4 * a.heads + 4 * a.kv_heads) * a.head_size
@@ -154,8 +155,6 @@ class Estimate:
             logits, products = share * tokens * trained / row, plan.language + sum(h.vocabulary for h in plan.heads)
             total += products * min(logits, budgets.KEPT_BYTES[self.machine.kind])
             total += bool(products) * min(logits, budgets.CHUNK_BYTES) * (bool(plan.teacher) + (self._itemsize == 2))
-        if stage == 0 and plan.model.num_layers_unfrozen is None and not plan.model.lora.rank:
-            total = max(total, share * a.hidden * self._itemsize / 4)  # the embeddings' gradient, before it is added
         return int(total)
 
     def _cache(self, plan: Blueprint, stage: int, free: int) -> int:
@@ -163,7 +162,7 @@ class Estimate:
         rows = math.ceil(max(self.rows * self.replies, self.decodes) / self.replicas)
         rows = min(rows, budgets.MAX_SLOTS * self.layout.pipeline)
         heads = max(len(a.attended(rank, self.layout.tensor)[1]) for rank in range(self.layout.tensor))
-        token = 2 * len(spans(a.layers, self.layout.pipeline)[stage]) * heads * a.head_size * self._itemsize
+        token = 2 * len(spans(plan, self.layout.pipeline)[stage]) * heads * a.head_size * self._itemsize
         slot = token * (self.lengths.longest + generation.max_new_tokens)
         room = budgets.HOST_CACHE_BYTES if self.machine.kind == "cpu" else free // 2
         room = generation.max_cache_tokens * token if generation.max_cache_tokens else room
