@@ -32,6 +32,9 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
     PyTorch gives fp32 on a CPU to its BLAS, which oneDNN outruns on a few rows, and on AMD's CPUs on any.
     """
+    if _onednn(weight) and 8 < len(x) <= 48 and bias is None and weight.is_contiguous():
+        # It copies the second operand into a layout of its own, which on a few rows costs more than the product.
+        return torch.ops.mkldnn._linear_pointwise(weight, x, None, "none", [], "").T.contiguous()
     if _onednn(weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return torch.nn.functional.linear(x, weight, bias)
