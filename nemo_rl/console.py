@@ -20,10 +20,16 @@ def speaking() -> bool:
     return is_global_rank_zero()
 
 
+def hide_bars() -> None:
+    """Those of transformers and the Hub, which every rank would draw. Needs no rank, unlike `calm`."""
+    import transformers.utils.logging
+
+    transformers.utils.logging.disable_progress_bar()
+
+
 def calm() -> None:
     """Drop the libraries' chatter, and on other ranks than 0 the warnings that rank 0 shows too."""
     import huggingface_hub.utils
-    import transformers.utils.logging
     from nemo.utils import logging as nemo_logging
 
     nemo_logging.captureWarnings(False)  # importing NeMo would otherwise swallow every warning
@@ -32,7 +38,7 @@ def calm() -> None:
     warnings.filterwarnings("ignore", module=r"(megatron|pytorch_lightning|lightning_fabric)\.")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"(torch|contextlib|copyreg)")
     warnings.filterwarnings("ignore", message=r"barrier\(\): using the device")
-    transformers.utils.logging.disable_progress_bar()
+    hide_bars()
     if speaking() and sys.stderr.isatty():
         huggingface_hub.utils.enable_progress_bars()
     if not speaking():

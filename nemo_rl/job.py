@@ -32,6 +32,7 @@ class Job:
         self.kind, self.config = parse(values)
         config = self.config
         check_logger(config.logger)
+        console.hide_bars()
         self.machine = machine.find(config.trainer, config.plan if planning else None)
         self.task: Task | None = import_module(f"nemo_rl.tasks.{config.task}").TASK if config.task else None
         self.layout = Layout(**config.parallel.model_dump(exclude={"auto"}), recompute=config.model.recompute)

@@ -99,7 +99,12 @@ def test_a_mistake_gives_one_line_with_the_fix_and_starts_nothing(override, mess
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("algorithm", ["ilql", "ppo", "grpo"])
+def test_the_reward_example_learns_to_rank_walks_from_starts_that_it_never_saw():
+    subprocess.run([sys.executable, ROOT / "examples/nemo_reward.py", "run.dir=run"], capture_output=True, check=True)
+    assert jobs.metrics(Path("run"))[-1]["eval/accuracy"] > 0.7
+
+
+@pytest.mark.parametrize("algorithm", ["ilql", "ppo", "grpo", "sft", "dpo", "cpo", "orpo", "kto", "gkd"])
 def test_each_example_learns_shortest_paths(algorithm):
     command = [sys.executable, ROOT / f"examples/nemo_{algorithm}.py"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

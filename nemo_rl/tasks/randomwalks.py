@@ -70,11 +70,16 @@ def _best_walks() -> list[str]:
 
 
 def _pairs() -> list[dict[str, str]]:
-    """Each walk that is not the best from its start, against one that is."""
-    best, choose = _best_walks(), random.Random(0).choice
+    """A best walk against each worse one from its start, and against itself with one wrong step."""
+    best, rng = _best_walks(), random.Random(0)
     rivals = {start: [walk for walk in best if walk[0] == start] for start in STARTS}
-    worse = [walk for walk in walks() if walk not in best]
-    return [{"prompt": walk[0], "chosen": choose(rivals[walk[0]])[1:], "rejected": walk[1:]} for walk in worse]
+    pairs = []
+    for walk in (walk for walk in walks() if walk not in best):
+        chosen = rng.choice(rivals[walk[0]])
+        place = rng.randrange(1, len(chosen))
+        wrong = rng.choice([node for node in GRAPH if node not in GRAPH[chosen[place - 1]]])
+        pairs += [(chosen, walk), (chosen, chosen[:place] + wrong + chosen[place + 1 :])]
+    return [{"prompt": chosen[0], "chosen": chosen[1:], "rejected": rejected[1:]} for chosen, rejected in pairs]
 
 
 class RandomWalks(Task):
