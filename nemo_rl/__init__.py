@@ -1,4 +1,4 @@
-"""Align language models with ILQL, PPO and their relatives, on Megatron-Core."""
+"""Post-training of language models, on Megatron-Core."""
 
 from importlib import import_module
 from typing import Any
@@ -8,6 +8,9 @@ _HOMES = {
     "train": "api",
     "Algorithm": "algorithms.base",
     "OnlineAlgorithm": "algorithms.online",
+    "Referenced": "algorithms.preference",
+    "Settings": "settings",
+    "Head": "policy",
     "ILQL": "algorithms.ilql",
     "PPO": "algorithms.ppo",
     "GRPO": "algorithms.grpo",

@@ -32,6 +32,7 @@ ALGORITHMS = {name.lower(): name for name in _CLASSES}
 
 class LayoutSettings(ParallelSettings):
     auto: bool = False
+    """Takes the first layout that `nemo-rl plan` would list with no data. Also `parallel=auto`."""
 
     @model_validator(mode="after")
     def _open_if_auto(self) -> Self:
@@ -42,6 +43,7 @@ class LayoutSettings(ParallelSettings):
 
 class Config(Settings):
     task: Literal["randomwalks", "sentiment", "arithmetic"] | None = None
+    """A preset of model, data and reward: `randomwalks`, `sentiment` or `arithmetic`."""
     algorithm: Settings = Settings()
     model: ModelSettings
     parallel: LayoutSettings = LayoutSettings()
@@ -55,6 +57,7 @@ class Config(Settings):
     plan: PlanSettings = PlanSettings()
     run: RunSettings = RunSettings()
     logger: Literal["tensorboard", "wandb", "none"] = "tensorboard"
+    """`tensorboard`, `wandb` (needs `pip install wandb`) or `none`. Only `wandb` sends anything out."""
     trainer: TrainerSettings = TrainerSettings()
 
 

@@ -18,12 +18,19 @@ from nemo_rl.settings import Settings, listed
 
 class DecodingSettings(Settings):
     max_new_tokens: PositiveInt = 64
+    """The most that a reply may have."""
     temperature: NonNegativeFloat = 1.0
+    """0 is greedy, for evaluation only."""
     top_k: NonNegativeInt | None = None
+    """0 or `null` is off."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Applied after top-k."""
     stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(listed)] = ()
+    """Strings that end a reply. Their tokens are trained; the output text ends before them."""
     eos_ids: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(listed)] = ()
+    """Ids that end a reply, besides the model's own."""
     max_cache_tokens: PositiveInt | None = None
+    """For each replica; by default half a GPU's free memory, or 2 GiB. Rows that do not fit wait."""
 
 
 class GenerationSettings(DecodingSettings):

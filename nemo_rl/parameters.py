@@ -32,7 +32,7 @@ def spans(blueprint: Blueprint, stages: int) -> list[range]:
 
 
 def pipeline_depth(tokens: float, max_tokens: int, stages: int) -> int:
-    """The micro-batches to cut a replica's `tokens` into, at least: more leave a pipeline less idle, but are smaller."""
+    """The micro-batches to cut a replica's `tokens` into, at least. More leave a pipeline less idle."""
     return 1 if stages == 1 else max(stages, min(4 * stages, int(3 * tokens / max_tokens)))
 
 

@@ -28,13 +28,21 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 class OptimSettings(Settings):
     lr: NonNegativeFloat = 5e-5
+    """Each algorithm has its own default, given with its settings. Zero is allowed."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """`cosine`, `linear` or `constant`."""
     warmup_steps: NonNegativeInt = 0
+    """Of a linear rise from zero."""
     final_ratio: Fraction = 0.1
+    """The share of the rate that the schedule decays to."""
     weight_decay: NonNegativeFloat = 0.0
+    """On matrices only."""
     clip: NonNegativeFloat | None = 1.0
+    """The largest gradient norm; 0 or `null` for none."""
     betas: tuple[_Beta, _Beta] = (0.9, 0.95)
+    """AdamW's."""
     eps: PositiveFloat = 1e-8
+    """AdamW's."""
 
     def rate(self, step: int, steps: int) -> float:
         """The learning rate of `step`, counted from 1, in a run of `steps`."""

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import nemo_rl
 from nemo_rl import cli, console
-from nemo_rl.config import ALGORITHMS, Config, parse
+from nemo_rl.config import ALGORITHMS, parse
 from nemo_rl.tasks import arithmetic, randomwalks
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -47,13 +47,6 @@ def test_a_plus_changes_nothing_and_overrides_beat_presets():
     )
     assert plain == plussed
     assert (plain["trainer"]["devices"], plain["batch"]["size"]) == (8, 3)
-
-
-def test_the_manual_names_every_setting():
-    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    keys = {key for key in Config.dotted_keys() if not key.startswith(("generation.eval.", "data.columns."))}
-    keys |= {key for name in ALGORITHMS.values() for key in getattr(nemo_rl, name).Settings.dotted_keys("algorithm")}
-    assert {key for key in keys if f"`{key}`" not in manual} == set()
 
 
 @pytest.mark.parametrize(

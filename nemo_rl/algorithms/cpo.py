@@ -18,9 +18,13 @@ from nemo_rl.settings import Settings
 
 class CPOSettings(Settings):
     beta: PositiveFloat = 0.1
+    """The scale of an answer's reward."""
     margin: NonNegativeFloat = 0.0
+    """The lead that a chosen answer should have, in reward."""
     nll_weight: NonNegativeFloat = 1.0
+    """Of the chosen answers' cross-entropy."""
     label_smoothing: Smoothing = 0.0
+    """The chance that a pair's label is wrong."""
 
 
 class CPO(Algorithm):

@@ -19,10 +19,12 @@ from nemo_rl.settings import Settings
 
 class IPOSettings(Settings):
     beta: PositiveFloat = 0.1
+    """The larger, the nearer the policy stays to the starting model."""
 
 
 class DPOSettings(IPOSettings):
     label_smoothing: Smoothing = 0.0
+    """The chance that a pair's label is wrong."""
 
 
 class DPO(Referenced):

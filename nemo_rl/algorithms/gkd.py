@@ -26,9 +26,13 @@ from nemo_rl.settings import Fraction, Location, Settings
 
 class GKDSettings(Settings):
     teacher: Location
+    """A model with the student's tokenizer, of any family and size."""
     beta: Fraction = 0.5
+    """0 is KL(teacher, student), which covers all that the teacher says; 1 is the reverse."""
     student_share: Fraction = 0.5
+    """The chance that a step trains on the student's own replies. At 1, prompts are enough."""
     temperature: PositiveFloat = 1.0
+    """Of both distributions in the divergence."""
 
 
 class GKD(Algorithm):

@@ -23,7 +23,9 @@ _MAX_LOG_RATIO = 20  # keeps e^d finite
 class GRPOSettings(OnlineSettings):
     group_size: Annotated[int, Field(ge=2)] = 8
     clip: PositiveFloat = 0.2
+    """Of the probability ratio, around 1."""
     kl_weight: NonNegativeFloat = 0.04
+    """Of the KL term of the loss. 0 builds no reference."""
 
 
 class GRPO(OnlineAlgorithm):

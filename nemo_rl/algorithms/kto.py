@@ -24,8 +24,11 @@ from nemo_rl.settings import Settings
 
 class KTOSettings(Settings):
     beta: PositiveFloat = 0.1
+    """The larger, the nearer the policy stays to the starting model."""
     desirable_weight: PositiveFloat = 1.0
+    """Of good answers. Times their count, it should be 1 to 1.33 of the same for bad ones."""
     undesirable_weight: PositiveFloat = 1.0
+    """Of bad answers."""
 
 
 class KTO(Referenced):

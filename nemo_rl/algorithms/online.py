@@ -22,8 +22,11 @@ _MOSTLY_CUT = 0.9
 
 class OnlineSettings(Settings):
     group_size: PositiveInt = 1
+    """Replies to each prompt. They share it in decoding and in training."""
     minibatches: PositiveInt = 1
+    """Parts of a step, fixed once; only their order is shuffled."""
     epochs: PositiveInt = 1
+    """Passes over the minibatches."""
 
 
 class OnlineAlgorithm(Algorithm):

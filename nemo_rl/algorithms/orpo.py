@@ -19,6 +19,7 @@ _LEAST_DOUBT = 1e-7  # fp32 rounds a likelier answer to certainty, whose odds ar
 
 class ORPOSettings(Settings):
     beta: NonNegativeFloat = 0.1
+    """The weight of the odds ratio's term."""
 
 
 class ORPO(CPO):

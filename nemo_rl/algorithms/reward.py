@@ -22,7 +22,9 @@ from nemo_rl.settings import Settings
 
 class RewardModelSettings(Settings):
     center_weight: NonNegativeFloat = 0.0
+    """Of a pull of the scores towards a mean of zero."""
     label_smoothing: Smoothing = 0.0
+    """The chance that a pair's label is wrong."""
 
 
 class Reward(Algorithm):

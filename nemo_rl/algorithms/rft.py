@@ -19,6 +19,7 @@ from nemo_rl.policy import Output
 class RFTSettings(OnlineSettings):
     group_size: Annotated[int, Field(ge=2)] = 8
     keep: PositiveInt = 1
+    """The best replies of a group that are imitated."""
 
 
 class RFT(OnlineAlgorithm):

@@ -23,8 +23,11 @@ DEVICE_GIB = {
 
 class ParallelSettings(Settings):
     tensor: PositiveInt = 1
+    """Ranks that share each layer."""
     pipeline: PositiveInt = 1
+    """Stages, up to the number of layers, which need not divide evenly."""
     sequence: bool = False
+    """Sequence parallelism, with `parallel.tensor`."""
 
     def check(self, devices: int, nodes: int) -> None:
         size = self.tensor * self.pipeline
@@ -38,23 +41,35 @@ class ParallelSettings(Settings):
 
 class BatchSettings(Settings):
     size: PositiveInt = 32
+    """Data rows a step, over all ranks. A pair is one row. An epoch's last step may have fewer."""
     max_tokens: PositiveInt | None = None
+    """Tokens in a micro-batch: 8,192 on a GPU, 384 to 2,048 on a CPU. A longer row runs alone."""
 
 
 class CompletionSettings(Settings):
     every: NonNegativeInt | None = None
+    """Steps between tables of replies. By default `run.eval_every`."""
     rows: NonNegativeInt = 8
+    """Shown on the console and in the logger. The file has all."""
 
 
 class RunSettings(Settings):
     dir: Location | None = None
+    """The same command with the same folder resumes. By default `runs/ALGORITHM-DATE-TIME`."""
     seed: NonNegativeInt = 0
+    """Of the data's order, the samples, and new heads and adapters."""
     eval_every: NonNegativeInt | None = 100
+    """Steps. There is also an evaluation before the first step and after the last."""
     save_every: NonNegativeInt | None = 500
+    """Steps. There is also a checkpoint after the last."""
     save_minutes: PositiveFloat | None = 30
+    """Saves when this long has passed since the last checkpoint."""
     keep: PositiveInt = 2
+    """Newest checkpoints to keep."""
     best: str | None = None
+    """A metric, such as `eval/reward`. Its best step is saved and kept too."""
     best_mode: Literal["max", "min"] = "max"
+    """`max` or `min`."""
 
 
 def _duration(text: str) -> str:
@@ -70,12 +85,19 @@ def _unless(sentinels: tuple[Any, ...]) -> BeforeValidator:
 
 class TrainerSettings(Settings):
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "hpu"] = "auto"
+    """`cpu`, `gpu`, or the experimental `hpu`."""
     devices: Annotated[PositiveInt | None, _unless(("auto", -1))] = None
+    """Ranks on each node. By default the launcher's tasks, else every GPU, else 1."""
     num_nodes: PositiveInt | None = None
+    """By default the launcher's, else 1."""
     precision: Literal["bf16-mixed", "32-true"] | None = None
+    """`bf16-mixed`, the default on a GPU, or `32-true`. Master weights, gradients and logits are always fp32."""
     max_steps: Annotated[NonNegativeInt | None, _unless((-1,))] = None
+    """With neither this nor `trainer.max_epochs`, a run is one epoch."""
     max_epochs: Annotated[PositiveInt | None, _unless((-1,))] = None
+    """With both limits, the sooner ends the run."""
     max_time: Annotated[str, AfterValidator(_duration)] | None = None
+    """`DD:HH:MM:SS` for each launch; then it saves and exits with 75."""
 
     @property
     def duration(self) -> dict[str, Any]:
@@ -92,4 +114,6 @@ def _device(name: str) -> str:
 
 class PlanSettings(Settings):
     device: Annotated[str, AfterValidator(_device)] | None = None
+    """For `nemo-rl plan`: `a10`, `l4`, `a100-40`, `l40s`, `a100-80`, `h100`, `h200` or `b200`."""
     gib: PositiveFloat | None = None
+    """The memory of any other device. With neither, the plan is for this machine."""

@@ -12,8 +12,11 @@ from nemo_rl.settings import Location, Settings
 
 class LoraSettings(Settings):
     rank: NonNegativeInt | None = None
+    """Trains LoRA on every linear of the unfrozen layers, and nothing else of the model."""
     alpha: PositiveFloat | None = None
+    """An adapter is scaled by alpha / rank. By default alpha is twice the rank."""
     path: Location | None = None
+    """A PEFT adapter to start from."""
 
     @property
     def scale(self) -> float:
@@ -36,12 +39,18 @@ def _template(given: str) -> str:
 
 class ModelSettings(Settings):
     path: Location
+    """A Hub id, a Hugging Face folder or a NeMo checkpoint."""
     chat_template: Annotated[Location, AfterValidator(_template)] | None = None
+    """A Jinja file, to take the place of the tokenizer's template. It goes into the export."""
     num_layers_unfrozen: NonNegativeInt | None = None
+    """Trains only that many top layers, the final norm and an untied output layer."""
     lora: LoraSettings = LoraSettings()
     attention: Literal["auto", "flash", "sdpa"] = "auto"
+    """`auto` is `flash` on an NVIDIA GPU from Ampere on in bf16, and otherwise `sdpa`."""
     recompute: bool = False
+    """Recomputes each layer in the backward pass instead of keeping its activations."""
     offload_reference: bool = False
+    """Keeps the starting weights, where a loss needs them, in host memory."""
 
     def use_flash(self, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
         able = (

@@ -37,15 +37,25 @@ def _url(text: str) -> str:
 
 class JudgeSettings(Settings):
     fn: NamedFunction | None = None
-    model: Location | None = None  # a reward model; with `url`, the name that the server knows its model by
+    """A function, as `file.py:name`."""
+    model: Location | None = None
+    """A reward model; or with `judge.url`, the name that the server knows its model by."""
     url: Annotated[str, AfterValidator(_url)] | None = None
+    """An OpenAI-compatible server, such as `http://localhost:8000/v1`."""
     label: str | None = None
+    """As `reward.label`."""
     criterion: str = "The better reply is the more correct and helpful one."
+    """A sentence that tells a chat judge what better means."""
     every: NonNegativeInt | None = None
+    """Steps between win rates. By default `run.eval_every`; 0 for only the first and the last."""
     timeout: PositiveFloat = 120
+    """Seconds for one call of a function, or of silence from a server."""
     retries: NonNegativeInt = 3
+    """Of a request that timed out or met a busy server."""
     concurrency: PositiveInt = 4
+    """Requests under way at once."""
     max_tokens: PositiveInt = 16
+    """Of a chat judge's answer. Raise it for a model that reasons first."""
 
     @model_validator(mode="after")
     def _one_judge(self) -> Self:

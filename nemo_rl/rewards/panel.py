@@ -14,11 +14,17 @@ from nemo_rl.settings import Location, Settings, listed
 
 class RewardSettings(Settings):
     fn: Annotated[tuple[NamedFunction, ...], BeforeValidator(listed)] = ()
+    """`file.py:name` or `module:name`, or a list."""
     model: Annotated[tuple[Location, ...], BeforeValidator(listed)] = ()
+    """A sequence classifier, or a list."""
     weights: Annotated[tuple[float, ...], BeforeValidator(listed)] = ()
+    """One for each function, then each model. By default all 1."""
     label: str | None = None
+    """The label whose probability is the score. By default the second of two."""
     metric_fn: NamedFunction | None = None
+    """A function for evaluation alone."""
     timeout: PositiveFloat = 600
+    """Seconds for one call of a function."""
 
     @model_validator(mode="after")
     def _one_weight_each(self) -> Self:

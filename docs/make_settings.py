@@ -1,0 +1,68 @@
+"""python docs/make_settings.py: rewrite the manual's tables of settings from the classes that validate them.
+
+A page asks for a table with `<!-- settings: GROUP ... -->` or `<!-- settings: algorithm NAME ... -->`, and ends
+it with `<!-- end -->`.
+"""
+
+import ast
+import inspect
+import json
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+from nemo_rl.config import ALGORITHMS, Config, algorithm_class
+from nemo_rl.settings import Settings, flatten, merge
+
+
+def _meaning(kind: type, name: str) -> str:
+    """The string under the field, in the class or the nearest base that has one."""
+    for base in (base for base in kind.__mro__ if issubclass(base, Settings)):
+        for field, below in pairwise(ast.parse(inspect.getsource(base)).body[0].body):
+            if isinstance(field, ast.AnnAssign) and field.target.id == name and isinstance(below, ast.Expr):
+                return below.value.value.removesuffix(".")
+    raise LookupError(f"{kind.__name__}.{name} needs a string under it that says what it means")
+
+
+def _shown(value: object) -> str:
+    return "none" if value in (None, ()) else f"`{json.dumps(value, separators=',:').strip(chr(34))}`"
+
+
+def _rows(kind: type[Settings], prefix: str) -> Iterator[tuple[str, str, str]]:
+    for name, field in kind.model_fields.items():
+        if not (isinstance(field.annotation, type) and issubclass(field.annotation, Settings)):
+            yield prefix + name, "required" if field.is_required() else _shown(field.default), _meaning(kind, name)
+        elif prefix + name != "generation.eval":
+            yield from _rows(field.annotation, f"{prefix}{name}.")
+
+
+def _algorithm_rows(name: str) -> Iterator[tuple[str, str, str]]:
+    kind = algorithm_class(name)
+    yield from _rows(kind.Settings, "algorithm.")
+    for key, value in flatten(merge({"optim": {"lr": Config.model_fields["optim"].default.lr}}, kind.defaults)).items():
+        yield key, _shown(value), "This algorithm's default"
+
+
+def table(names: list[str]) -> str:
+    """Algorithms stand side by side, each with its defaults."""
+    if names[0] == "algorithm":
+        columns = {ALGORITHMS[name]: list(_algorithm_rows(name)) for name in names[1:]}
+    else:
+        columns = {"Default": [row for name in names for row in _rows(Config, "") if row[0].split(".")[0] == name]}
+    meanings = {key: meaning for rows in columns.values() for key, _, meaning in rows}
+    lines = [["Key", *columns, "Meaning"], ["---"] * (len(columns) + 2)]
+    for key in sorted(meanings, key=lambda key: not key.startswith("algorithm.")):
+        defaults = [next((default for other, default, _ in rows if other == key), "") for rows in columns.values()]
+        lines.append([f"`{key}`", *defaults, meanings[key]])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def filled(page: Path) -> str:
+    pattern = r"(<!-- settings: ([a-z ]+) -->\n).*?(<!-- end -->)"
+    return re.sub(pattern, lambda m: f"{m[1]}\n{table(m[2].split())}\n{m[3]}", page.read_text(), flags=re.S)
+
+
+if __name__ == "__main__":
+    for path in Path(__file__).parent.glob("*.md"):
+        path.write_text(filled(path))
