@@ -107,6 +107,10 @@ class Batch:
     def row_sum(self, values: Tensor) -> Tensor:
         return torch.where(self.mask, values, 0).sum(1)
 
+    def exact_row_sum(self, values: Tensor) -> Tensor:
+        """The same however much padding there is, so that a model and its equal reference differ by exactly 0."""
+        return self.row_sum(values.double()).float()
+
     def row_average(self, values: Tensor) -> Tensor:
         return self.row_sum(values) / self.mask.sum(1)
 

@@ -44,6 +44,8 @@ def _settings(given: Mapping[str, Any], checkpoint: str | None) -> tuple[dict[st
         name, folder = stored.state["run"]["identity"]["algorithm"], stored.folder.absolute().parent.parent
         base = {"algorithm": {"_target_": name.lower(), **stored.state["head_settings"]}}
         return _over(base | _run_settings(folder) | {"model": stored.state["model"]}, given), stored
+    if not (path or given.get("task")):
+        raise UserError("name what to use: checkpoint=RUN_FOLDER, or model.path=EXPORT")
     if not path or "_target_" in (given.get("algorithm") or {}):
         return dict(given), None
     source = Source(str(path))

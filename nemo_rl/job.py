@@ -18,6 +18,7 @@ from nemo_rl.lightning.callbacks import LogCompletions, WinRate
 from nemo_rl.lightning.datamodule import DataModule
 from nemo_rl.lightning.loggers import check_logger
 from nemo_rl.lightning.strategy import MegatronStrategy
+from nemo_rl.models.adapter import read_adapter
 from nemo_rl.planning import layouts, sheet
 from nemo_rl.planning.memory import Estimate, Layout, assumed_lengths
 from nemo_rl.tasks import BUILT_IN, Task
@@ -38,6 +39,7 @@ class Job:
         self.layout = Layout(**config.parallel.model_dump(exclude={"auto"}), recompute=config.model.recompute)
         self._scratch = TemporaryDirectory()
         self.algorithm = self._algorithm(Path(self._scratch.name), weights=False)
+        read_adapter(config.model, self.algorithm.source.architecture, scored=self.kind.answers == "ranked")
         if config.parallel.auto:
             # Every rank must come to the same choice before any has read the data.
             self.layout = layouts.ranked(self._estimate(Facts()))[0].layout

@@ -60,7 +60,10 @@ class Settings(BaseModel):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    return f"Did you mean {difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]}?"
+    """A key that was given without its group comes first."""
+    choices = list(choices)
+    nearest = [key for key in choices if key.endswith(f".{word}")] or difflib.get_close_matches(word, choices, 1, 0)
+    return f"Did you mean {nearest[0]}?"
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -53,6 +53,9 @@ def test_a_plus_changes_nothing_and_overrides_beat_presets():
     ("override", "message"),
     [
         ("+trainer.device=8", "unknown setting trainer.device. Did you mean trainer.devices?"),
+        ("lr=1", "Did you mean optim.lr?"),
+        ("reward.model=./nowhere", "reward.model=./nowhere: no such folder"),
+        ("model.lora.rank=2 model.lora.path=nowhere", "is not the folder of a PEFT LoRA adapter"),
         ("optimm.lr=1", "Did you mean optim.lr?"),
         ("algorithm.bta=1", "Did you mean algorithm.beta?"),
         ("generation.eval.topk=1", "Did you mean generation.eval.top_k?"),
@@ -111,6 +114,36 @@ def test_each_example_learns_shortest_paths(algorithm):
     logged = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("train/loss")
     assert [event.value for event in logged] == pytest.approx([row["train/loss"] for row in rows[1:]])
     assert OmegaConf.load(folder / "config.yaml").versions.torch
+
+
+@pytest.mark.parametrize(
+    ("rows", "override", "message"),
+    [
+        ([], "", "rows.jsonl has no rows"),
+        ([{"question": "a", "response": "b"}], "", "Rename one with data.columns.NAME=ITS_NAME"),
+        ([{"prompt": "a" * 99, "completion": "b"}], "", "max_length=64 tokens. Raise that limit"),
+        ([{"text": "a"}], "run.dir=rows.jsonl/run", "cannot write to run.dir=rows.jsonl/run"),
+        ([{"text": "a"}], "model.path=nobody/nothing", "Check the name and the network"),
+        ([{"text": "a"}], "data.train=nobody/nothing", "check the name and the network"),
+    ],
+)
+def test_a_fault_in_the_files_gives_one_line_and_leaves_no_run(rows, override, message, models, capsys, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    data = tiny.write_jsonl(Path("rows.jsonl"), rows)
+    with pytest.raises(SystemExit, match="1"):
+        cli.main(["train", "algorithm=sft", f"model.path={models['gpt2']}", f"data.train={data}", *override.split()])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert list(Path().glob("runs/*")) == []
+
+
+def test_an_evaluation_row_with_no_room_for_a_reply_still_gives_a_loss(models, capsys):
+    nemo_rl.train(
+        models["gpt2"], samples=tiny.answered(), eval_prompts=tiny.answered(), algorithm="sft", run={"dir": "a"}
+    )
+    assert "12 of 12 rows of data.eval are longer" in capsys.readouterr().out
+    assert [key for key in jobs.metrics(Path("a"))[0] if key.startswith("eval/")] == ["eval/loss"]
 
 
 def test_the_tasks_score_as_they_say():

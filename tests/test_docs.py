@@ -41,7 +41,11 @@ def test_every_setting_that_the_manual_names_exists():
     ours = re.sub(r"^\| [^|]* \|", "", (ROOT / "docs/trlx.md").read_text(), flags=re.M)  # less trlx's own column
     text = MANUAL.replace((ROOT / "docs/trlx.md").read_text(), ours)
     named = set(re.findall(rf"`((?:{groups})\.[a-z_.]+)[`=]", text))
-    assert {key for key in named - KEYS if not key.endswith((".py", ".json", ".html"))} == set()
+    assert {
+        key
+        for key in named - KEYS - {"batch.mask", "trainer.callback_metrics"}
+        if not key.endswith((".py", ".json", ".html"))
+    } == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

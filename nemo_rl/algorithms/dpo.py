@@ -36,7 +36,7 @@ class DPO(Referenced):
         return logistic(self.settings.beta * (chosen - rejected), self.settings.label_smoothing)
 
     def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
-        shifts = batch.row_sum(output["logprobs"]) - batch["reference"]
+        shifts = batch.exact_row_sum(output["logprobs"]) - batch["reference"]
         return batch.row_mean(self.pair_loss(batch, shifts)), standing(batch, self.settings.beta * shifts)
 
 

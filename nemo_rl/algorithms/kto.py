@@ -48,12 +48,13 @@ class KTO(Referenced):
     def prepare(self, batch: Batch) -> Batch:
         shifts = torch.zeros(len(batch), device="cpu")
         if crossed := mismatched(batch.episodes, self.context):
-            shifts = self.policy.score([Batch.of(crossed)])["logprobs"].sum(1) - batch["mismatched_reference"]
+            others = Batch.of(crossed)
+            shifts = others.exact_row_sum(self.policy.score([others])["logprobs"]) - batch["mismatched_reference"]
         return batch.add(baseline=shifts.mean().clamp(min=0).expand(len(batch)))
 
     def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
         s, good = self.settings, batch["rewards"] > 0
-        shifts = batch.row_sum(output["logprobs"]) - batch["reference"]
+        shifts = batch.exact_row_sum(output["logprobs"]) - batch["reference"]
         gains = s.beta * torch.where(good, shifts - batch["baseline"], batch["baseline"] - shifts)
         losses = torch.where(good, s.desirable_weight, s.undesirable_weight) * (-gains).sigmoid()
         metrics = {"kl": batch["baseline"], "margin": gains, "accuracy": (gains.sign() + 1) / 2}

@@ -56,4 +56,4 @@ class Referenced(Algorithm):
 
     def starting_logprobs(self, episodes: Sequence[Episode]) -> Tensor:
         batch = make_experience(episodes, reference=self.policy)
-        return batch.row_sum(batch["reference_logprobs"])
+        return batch.exact_row_sum(batch["reference_logprobs"])

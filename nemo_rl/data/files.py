@@ -57,15 +57,24 @@ class Records:
     def _sets(self) -> dict[str, Any]:
         """What is not a plain file: `owner/name[:config][@split]` on the Hub, or a folder of `save_to_disk`."""
         found = {}
-        for name in (name for name in self._names if not Path(name).is_file()):
-            with _reading(name):
-                if Path(name).is_dir():
+        for name in self._names:
+            if Path(name).is_dir():
+                with _reading(name):
                     saved = _datasets().load_from_disk(name)
-                    found[name] = saved[self._split(saved, name)] if isinstance(saved, dict) else saved
-                else:
-                    repository, _, split = name.partition("@")
-                    found[name] = _datasets().load_dataset(*repository.split(":"), split=split or self._splits[0])
+                found[name] = saved[self._split(saved, name)] if isinstance(saved, dict) else saved
+            elif not Path(name).exists():
+                found[name] = self._download(name)
         return found
+
+    def _download(self, name: str) -> Any:
+        repository, _, split = name.partition("@")
+        try:
+            return _datasets().load_dataset(*repository.split(":"), split=split or self._splits[0])
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            if isinstance(error, OSError):
+                cause = "check the name and the network, and for a private one HF_TOKEN"
+            raise UserError(f"{self.key}={name} is no file or folder, and the Hub did not give it: {cause}") from error
 
     def _split(self, present: Iterable[str], name: str) -> str:
         for split in self._splits:

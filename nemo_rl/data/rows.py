@@ -150,7 +150,13 @@ class Reader:
         text, ids = self.codec.prompt(chat)
         notes = set(row.notes)
         if (excess := len(ids) + self.reply_length - self.max_length) > 0:
-            notes.add(self._shortening(excess, len(ids), f", with generation.max_new_tokens={self.reply_length}"))
+            reply = f", with generation.max_new_tokens={self.reply_length}"
+            try:
+                notes.add(self._shortening(excess, len(ids), reply))
+            except UnusableRow as reason:
+                if not (self.lenient and row.episodes):
+                    raise
+                return replace(row, notes=(*row.notes, f"{reason}, and so give a loss but get no reply"))
             ids = np.delete(ids, slice(1, 1 + excess))
         return replace(row, prompt=prompt, prompt_text=text, prompt_ids=ids, extra=extra, notes=tuple(sorted(notes)))
 

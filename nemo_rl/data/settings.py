@@ -37,7 +37,7 @@ class DataSettings(Settings):
     """Only the first so many evaluation rows get a reply. By default all do."""
     columns: ColumnSettings = ColumnSettings()
     max_length: PositiveInt | None = None
-    """Tokens of a row. By default the model's positions. Longer rows are left out and counted."""
+    """Tokens of a row. At most, and by default, the model's positions. Longer rows are left out and counted."""
     shorten: bool = False
     """Keeps a longer row if cutting the start of its prompt, or the end of a document, makes it fit."""
     num_proc: PositiveInt = 1

@@ -16,7 +16,10 @@ def account(store: Store, key: str) -> None:
     """Count the rows that were left out or changed, by reason."""
     total = len(store) + sum(count for count, _ in store.dropped.values())
     if not len(store):
-        raise UserError(f"all {total} rows of {key} {', or '.join(store.dropped)}")
+        advice = ". Raise that limit if the model allows, or set data.shorten=true" * (
+            "max_length" in str(store.dropped)
+        )
+        raise UserError(f"all {total} rows of {key} {', or '.join(store.dropped)}{advice}")
     console.say(f"{key}: {len(store)} rows" + ("" if store.dropped or store.notes else ", none shortened or left out"))
     for remarks, fate in ((store.dropped, ", and are left out"), (store.notes, "")):
         for reason, (count, place) in remarks.items():

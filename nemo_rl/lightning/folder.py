@@ -5,6 +5,7 @@ import fcntl
 import json
 import math
 import os
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -101,7 +102,11 @@ def _locked(given: str | None, name: str) -> Iterator[Path]:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise UserError(f"run.dir={path} is in use by another live job") from error
             raise UserError(f"run.dir={path} is on a file system that cannot lock files: {error.strerror}") from error
-        yield path
+        try:
+            yield path
+        finally:
+            if not given and os.listdir(path) == [".lock"]:  # the run was refused before it began
+                shutil.rmtree(path, ignore_errors=True)
 
 
 def _new_folder(name: str) -> Path:

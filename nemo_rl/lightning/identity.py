@@ -9,9 +9,8 @@ from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.errors import UserError
 from nemo_rl.lightning.callbacks import Observer
 from nemo_rl.lightning.datamodule import DataModule
-from nemo_rl.models.adapter import WEIGHTS_FILE
+from nemo_rl.models.adapter import adapter_digest
 from nemo_rl.settings import flatten
-from nemo_rl.storage import file_digest
 
 _PACKAGES = ("nemo-rl-trainer", "torch", "megatron-core", "nemo_toolkit", "pytorch-lightning", "transformers")
 _CONTENTS = {
@@ -73,7 +72,7 @@ def identity(algorithm: Algorithm, data: DataModule) -> dict[str, Any]:
         "run.seed": algorithm.host.seed,
         "model.num_layers_unfrozen": model.num_layers_unfrozen,
         **flatten(model.lora.model_dump(), "model.lora."),
-        "model.lora.path": model.lora.path and file_digest(Path(model.lora.path) / WEIGHTS_FILE),
+        "model.lora.path": adapter_digest(model),
         **algorithm.identity(),
         **flatten(algorithm.optim.model_dump(), "optim."),
     }

@@ -25,10 +25,11 @@ def find(settings: TrainerSettings, plan: PlanSettings | None = None) -> Machine
     devices = settings.devices or (tasks if followed else max(1, present))
     if kind != "cpu" and devices > present and not gib:
         fix = (
-            "Name the device with plan.device=h100, or its memory with plan.gib."
-            if plan
-            else ("Lower it, let each task see all those of its node, or try the run with trainer.accelerator=cpu.")
+            "Lower it, or let each task see all those of its node."
+            if present
+            else "Check the driver and torch's build."
         )
+        fix += " Name the device with plan.device=h100." if plan else " To try the run, set trainer.accelerator=cpu."
         raise UserError(f"trainer.devices={devices}, but this process sees {present} accelerators. {fix}")
     precision = settings.precision or ("32-true" if kind == "cpu" else "bf16-mixed")
     size = int(float(gib) * GIB) if gib else memory(kind, devices)

@@ -12,6 +12,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.architecture import SCORE, Architecture, stored_shapes
 from nemo_rl.models.settings import LoraSettings, ModelSettings
 from nemo_rl.models.tensors import TensorFiles
+from nemo_rl.storage import file_digest
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 CONFIG_FILE = "adapter_config.json"
@@ -38,6 +39,15 @@ def read_adapter(model: ModelSettings, architecture: Architecture, scored: bool 
     shapes = stored_shapes(architecture.adapters(rank, model.frozen_layers(architecture.layers)))
     files.expect({name: shape for name, shape in shapes.items() if name in files}, owner, [SCORE] * scored)
     return files
+
+
+def adapter_digest(model: ModelSettings) -> str | None:
+    try:
+        return model.lora.path and file_digest(Path(model.lora.path) / WEIGHTS_FILE)
+    except OSError as error:
+        raise UserError(
+            f"model.lora.path={model.lora.path} is not the folder of a PEFT LoRA adapter: {error}"
+        ) from error
 
 
 def write_adapter(folder: Path, tensors: Mapping[str, Tensor], lora: LoraSettings, base: str, transposed: bool) -> None:

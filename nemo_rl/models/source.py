@@ -19,6 +19,14 @@ HEADS_FILE = "heads.safetensors"
 EXPORT_FILE = "nemo_rl.json"
 
 
+def hub_error(label: str, error: Exception) -> UserError:
+    cause = str(error).strip().partition("\n")[0].removeprefix("Got: ")
+    return UserError(
+        f"{label} is no folder, and the Hub did not give it ({cause:.120}). Check the name and the network, and "
+        "for a gated model HF_TOKEN. With no network, download it elsewhere and name its folder."
+    )
+
+
 class Source:
     """Making one reads and checks the config. The weights are fetched when first asked for."""
 
@@ -50,9 +58,7 @@ class Source:
         try:
             return Path(snapshot_download(self.path, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
         except Exception as error:
-            raise UserError(
-                f"{self.label} is not a folder, and the Hub did not give it: {str(error).strip().splitlines()[0]}"
-            ) from error
+            raise hub_error(self.label, error) from error
 
     def _json(self, name: str) -> dict[str, Any]:
         path = self.folder / name

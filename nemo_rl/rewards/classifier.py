@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
+from nemo_rl import console
 from nemo_rl.batch import Batch, Episode
 from nemo_rl.data.codec import Codec
 from nemo_rl.errors import UserError
 from nemo_rl.models.families import FAMILIES
-from nemo_rl.models.source import Source
+from nemo_rl.models.source import Source, hub_error
 from nemo_rl.policy import SCORE_HEAD, Blueprint, Policy
 from nemo_rl.rewards.function import Sample, Scores
 
@@ -40,7 +42,11 @@ class Classifier:
         try:
             self._config = config = AutoConfig.from_pretrained(path, trust_remote_code=False)
         except (OSError, ValueError) as error:
-            raise UserError(f"{self._key}={path}: {str(error).splitlines()[0]}") from error
+            if Path(path).exists():
+                raise UserError(f"{self._key}={path}: {str(error).splitlines()[0]}") from error
+            if path.startswith(("/", ".", "~")):
+                raise UserError(f"{self._key}={path}: no such folder") from error
+            raise hub_error(f"{self._key}={path}", error) from error
         labels = {name: number for number, name in config.id2label.items()}
         if (len(labels) > 2 and label is None) or (len(labels) > 1 and label not in (None, *labels)):
             raise UserError(f"{self._key}={path} needs {group}.label to be one of: {', '.join(labels)}")
@@ -80,9 +86,10 @@ class Classifier:
     def load_whole(self, device: torch.device, dtype: torch.dtype) -> None:
         from transformers import AutoModelForSequenceClassification
 
-        model, report = AutoModelForSequenceClassification.from_pretrained(
-            self._path, dtype=dtype, output_loading_info=True
-        )
+        with console.hushed("transformers"):  # which would list the missing tensors at length
+            model, report = AutoModelForSequenceClassification.from_pretrained(
+                self._path, dtype=dtype, output_loading_info=True
+            )
         if report["missing_keys"]:
             raise UserError(
                 f"{self._key}={self._path} is not a trained classifier: it has no {min(report['missing_keys'])}"
