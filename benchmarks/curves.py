@@ -1,4 +1,4 @@
-"""python benchmarks/curves.py [FOLDER]: train each algorithm on random walks, and draw the manual's curves."""
+"""python benchmarks/curves.py [PICTURE ...]: train each algorithm on random walks, and draw the manual's curves."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from processes import OURS, environment
+from processes import HERE, OURS, environment
 from workloads import read_rows
 
 PICTURES = {
@@ -18,6 +18,7 @@ PICTURES = {
     "gkd": ["gkd"],
     "learning": ["ilql", "ppo", "dpo", "gkd"],
 }
+METRICS = {"reward": "eval/accuracy", "online": "rollout/reward"}
 
 
 def curve(algorithm: str, metric: str, home: Path) -> list[tuple[int, float]]:
@@ -28,20 +29,19 @@ def curve(algorithm: str, metric: str, home: Path) -> list[tuple[int, float]]:
     return [(row["step"], row[metric]) for row in read_rows(run / "metrics.jsonl") if metric in row]
 
 
-def main(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+def main(names: list[str]) -> None:
     with tempfile.TemporaryDirectory() as home:
-        for name, algorithms in PICTURES.items():
+        for name in names or PICTURES:
             figure = Figure(figsize=(6.4, 2.8), layout="constrained")
-            axes, metric = figure.subplots(), "eval/accuracy" if name == "reward" else "eval/optimality"
-            for algorithm in algorithms:
+            axes, metric = figure.subplots(), METRICS.get(name, "eval/optimality")
+            for algorithm in PICTURES[name]:
                 points = curve(algorithm, metric, Path(home))
                 axes.plot(*zip(*points, strict=True), label=f"{algorithm}: {points[-1][1]:.2f}")
             axes.set(xlabel="Step", ylabel=metric, ylim=(0, 1.03), title="Random walks, seed 0")
             axes.spines[["top", "right"]].set_visible(False)
             axes.legend(frameon=False, loc="lower right", ncols=2)
-            figure.savefig(folder / f"{name}.png", dpi=100)
+            figure.savefig(HERE.parent / f"docs/images/{name}.png", dpi=100)
 
 
 if __name__ == "__main__":
-    main(Path(*sys.argv[1:2] or ["docs/images"]))
+    main(sys.argv[1:])

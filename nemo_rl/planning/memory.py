@@ -9,8 +9,8 @@ from nemo_rl import budgets
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.data.store import Lengths
 from nemo_rl.models.architecture import stored_shapes
-from nemo_rl.models.weight import vocabulary_share
-from nemo_rl.parameters import parameters, pipeline_depth, spans
+from nemo_rl.models.weight import Weight, vocabulary_share
+from nemo_rl.parameters import head_weights, parameters, pipeline_depth, spans
 from nemo_rl.policy import Blueprint
 
 GIB = 2**30
@@ -86,10 +86,9 @@ class Estimate:
         return [self._stage(stage) for stage in range(self.layout.pipeline)]
 
     def total(self, stage: Counter[str]) -> int:
-        """Decoding and training take turns, and so do they and saving."""
+        """Decoding and training take turns. On a CPU the export's file comes on top, as freed memory is kept."""
         saving = min(budgets.FILE_BYTES, self.export_bytes) if self.machine.kind == "cpu" else 0
-        passing = stage["activations"], stage["cache"], saving
-        return stage.total() - sum(passing[:2]) + max(passing)
+        return stage.total() - min(stage["activations"], stage["cache"]) + saving
 
     @property
     def peak(self) -> int:
@@ -102,8 +101,11 @@ class Estimate:
     @cached_property
     def export_bytes(self) -> int:
         plan = self.algorithm.blueprint()
-        elements = sum(map(math.prod, stored_shapes(plan.architecture.weights(plan.language)).values()))
-        return elements * (4 if plan.model.lora.rank else self._itemsize)
+        a = plan.architecture
+        heads = head_weights(plan.heads * bool(self.algorithm.head_settings), a.hidden, a.vocabulary)
+        return _elements(a.weights(plan.language)) * (4 if plan.model.lora.rank else self._itemsize) + 4 * _elements(
+            heads
+        )
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -169,6 +171,10 @@ class Estimate:
         slots = min(rows, max(1, room // slot))
         logits = 4 * a.vocabulary * (2 + 2 * sum(head.vocabulary for head in plan.heads)) // self.layout.pipeline
         return slots * (slot + logits * (stage == self.layout.pipeline - 1))
+
+
+def _elements(table: dict[str, Weight]) -> int:
+    return sum(map(math.prod, stored_shapes(table).values()))
 
 
 def assumed_lengths(algorithm: Algorithm, max_length: int | None) -> Lengths:
