@@ -57,6 +57,14 @@ def test_training_equals_the_dense_version(layout, name, trained, expected):
     assert_matches(trained(name, layout), expected(name))
 
 
+@pytest.mark.parametrize("name", ["ilql_tied", "grpo_small_cache", "gkd"])
+def test_the_products_that_only_large_models_use_give_the_same(name, models, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr("nemo_rl.mcore.kernels._ONEDNN_WEIGHTS", 0)
+    monkeypatch.setattr("nemo_rl.mcore.kernels._ONEDNN_ROWS", 20)
+    jobs.fit(case(name, models), tmp_path)
+    assert_matches(tmp_path, expected(name))
+
+
 @pytest.mark.parametrize("layout", list(LAYOUTS)[1:])
 def test_in_bf16_a_rate_of_zero_keeps_the_ratio_at_one(layout, trained):
     for row in jobs.metrics(trained("bf16", layout))[1:]:
