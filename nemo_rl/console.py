@@ -60,7 +60,8 @@ def hushed(library: str) -> Iterator[None]:
 
 def say(text: str) -> None:
     if speaking():
-        tqdm.write(text)
+        encoding = sys.stdout.encoding or "utf-8"  # a job's locale may not have every character of its data
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
 
 

@@ -119,7 +119,7 @@ def test_the_shapes_that_data_sets_come_in(record, want, models):
         ({"prompt": "a ", "chosen": "bc", "rejected": "bd"}, "a BC</S> | a BD</S>"),
         ({"chosen": "it is good", "rejected": "it is grim"}, "it is GOOD</S> | it is GRIM</S>"),
         ({"chosen": "abcx", "rejected": "abcy"}, "abcX</S> | abcY</S>"),
-        ({"chosen": "x", "rejected": "y"}, "<s>X</S> | <s>Y</S>"),
+        ({"prompt": "", "chosen": "x", "rejected": "y"}, "<s>X</S> | <s>Y</S>"),
         ({"prompt": CHAT[:1], "chosen": CHAT[1:2], "rejected": [NO]}, f"{ASKED}YO</S> | {ASKED}NO</S>"),
         ({"prompt": CHAT[:1], "chosen": "yo", "rejected": "no"}, f"{ASKED}YO</S> | {ASKED}NO</S>"),
         ({"chosen": CHAT[:2], "rejected": [CHAT[0], NO]}, f"{ASKED}YO</S> | {ASKED}NO</S>"),
@@ -135,6 +135,11 @@ def test_a_pair_has_one_prompt_given_or_found(record, want, models):
     assert marked(models["gpt2"], record, answers="paired") == want
     ((chosen, rejected),) = [row.episodes for row in read(models["gpt2"], [record], answers="paired")]
     assert (chosen.prompt.tolist(), chosen.rival, rejected.rival) == (rejected.prompt.tolist(), False, True)
+
+
+def test_a_pair_whose_prompt_has_another_name_is_not_trained_without_it(models):
+    with pytest.raises(UserError, match=r"no common start; its columns are \['question', 'chosen', 'rejected'\]"):
+        read(models["gpt2"], [{"question": "why", "chosen": "so", "rejected": "no"}], answers="paired")
 
 
 def test_a_reward_model_sees_all_that_the_template_writes(models):

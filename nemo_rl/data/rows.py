@@ -136,6 +136,7 @@ class Reader:
             episodes[1] = replace(episodes[1], rival=True)
         lasts = [said.turns[-1]["content"] if said.is_chat else said.turns[-1] for said, _ in answers]
         notes: tuple[str, ...] = () if all(text.strip() for text in lasts) else ("have an empty answer",)
+        notes += ("have an empty prompt",) * (answers[0][0].turns[:-1] == [""])
         if (excess := max(len(episode.tokens) for episode in episodes) - self.max_length) > 0:
             if self.shorten and len(answers[0][0].turns) == 1:
                 cut, note = slice(self.max_length, None), f"lose their end to data.max_length={self.max_length}"

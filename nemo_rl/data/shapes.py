@@ -102,8 +102,12 @@ def pair(values: Values, templated: bool) -> tuple[Said, Said] | None:
         assert spaces
         opening = common[: len(common) - spaces.end()] or common
         chosen, rejected = chosen[len(opening) :], rejected[len(opening) :]
+        opening = opening or None
     if opening is None:
-        raise UserError("it has two answers but no prompt")
+        raise UserError(
+            f"it has no prompt, and its answers have no common start; its columns are {list(values)}. "
+            "Name the prompt's with data.columns.prompt=..."
+        )
     return _joined(opening, chosen), _joined(opening, rejected)
 
 
