@@ -101,7 +101,7 @@ class _Bucketed:
 
 def _size_class(length: int, device: torch.device) -> int:
     """Short segments gain more from a shared call than they lose to its padding, and on a GPU so do long ones."""
-    return -(-length // 32) + 8 if length > 64 and device.type == "cpu" else max(length - 1, 31).bit_length()
+    return -(-length // 32) + 8 if length > 64 and device.type == "cpu" else max(length - 1, 63).bit_length()
 
 
 def _selection(index: np.ndarray, device: torch.device) -> Callable[[Tensor], Tensor]:
