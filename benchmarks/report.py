@@ -92,7 +92,7 @@ def _walks(name: str, runs: list[dict]) -> list[dict]:
     rows = []
     for algorithm in dict.fromkeys(run["algorithm"] for run in runs):
         seeds = [run for run in runs if run["algorithm"] == algorithm]
-        reached = f"{sum(run['optimality'] >= OPTIMALITY for run in seeds)} of {len(seeds)}"
+        reached = f"{sum(round(run['optimality'], 6) >= OPTIMALITY for run in seeds)} of {len(seeds)}"
         medians = {
             f"Median {x}, s": statistics.median(run[f"{x}_seconds"] for run in seeds) for x in ("training", "process")
         }

@@ -68,8 +68,8 @@ def _run_settings(folder: Path) -> dict[str, Any]:
 def _over(base: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     if "generation" in base:  # so that `generation.top_k` has its effect, and not only `generation.eval.top_k`
         base["generation"] = base["generation"]["eval"]
-    if (given.get("data") or {}).get("eval") and "data" in base:
-        base["data"] |= {"holdout": 0}
+    if "data" in base and ((given.get("data") or {}).get("eval") or base["data"]["eval"]):
+        base["data"] |= {"train": [], "holdout": 0}  # which need no longer be there
     return merge(base, given)
 
 
@@ -84,14 +84,15 @@ def generate(given: Mapping[str, Any], checkpoint: str | None, options: Mapping[
     kind = algorithm_class((values.get("algorithm") or {}).get("_target_", "sft"))
     if kind.answers == "ranked":
         raise UserError("a reward model gives scores, not text. Use it as reward.model, or with nemo-rl eval.")
-    values |= {"reward": {}, "judge": {}, "task": None} | ({} if kind.steer else {"algorithm": {"_target_": "sft"}})
+    values |= {"reward": {}, "judge": {}, "task": None, "data": given.get("data", {})}
+    values |= {} if kind.steer else {"algorithm": {"_target_": "sft"}}
     with TemporaryDirectory() as scratch:
         job = Job(merge({"run": {"dir": scratch}}, merge(values, {"trainer": {"max_steps": 0}})))
         algorithm, trainer = job.algorithm, job.trainer()
         trained_on = stored.state["algorithm"].get("chat") if stored else algorithm.source.exported.get("chat")
         chat = next(bool(x) for x in (settings.chat, trained_on, algorithm.codec.templated) if x is not None)
         limits = {"max_length": algorithm.context, "reply_length": algorithm.generation.evaluation.max_new_tokens}
-        columns = job.config.data.columns.model_dump(exclude_none=True) if "columns" in given.get("data", {}) else {}
+        columns = job.config.data.columns.model_dump(exclude_none=True)
         reader = Reader(algorithm.codec, prompts=True, columns=columns, as_chat=chat, **limits)  # type: ignore[arg-type]
         rows = reader.all(Records("prompts", [settings.prompts])) if settings.prompts else None
         host: Any = trainer.strategy

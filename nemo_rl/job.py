@@ -34,7 +34,7 @@ class Job:
         config = self.config
         check_logger(config.logger)
         console.hide_bars()
-        self.machine = machine.find(config.trainer, config.plan if planning else None)
+        self.machine = machine.find(config.trainer, config.plan if planning else None, planning or config.parallel.auto)
         self.task: Task | None = import_module(f"nemo_rl.tasks.{config.task}").TASK if config.task else None
         self.layout = Layout(**config.parallel.model_dump(exclude={"auto"}), recompute=config.model.recompute)
         self._scratch = TemporaryDirectory()

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import commands
 import engines
@@ -78,7 +79,8 @@ def fit(job, folder, devices=1, callbacks=()):
         job["train"], job["eval"], job["batch"]["size"], **{"shuffle": False, **job.get("data", {})}
     )
     try:
-        trainer.fit(algorithm, data)
+        with patch("nemo_rl.lightning.supervisor.write_page"):  # which would take longer than the run
+            trainer.fit(algorithm, data)
     except SystemExit as stop:
         assert job["preempt"] and stop.code == 75
     if "count" in job:

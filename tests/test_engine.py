@@ -168,7 +168,9 @@ def test_the_watch_for_unplaced_tensors_sees_one():
     assert len(watch.lines) == 1
 
 
-@pytest.mark.parametrize("name", ["ilql_lora_recomputed", "ppo_critic", "grpo_small_cache"])
+@pytest.mark.parametrize(
+    "name", ["ilql_lora_recomputed", "ppo_critic", "grpo_reward_model", "grpo_small_cache", "gkd", "kto", "orpo"]
+)
 def test_every_tensor_is_made_with_a_device(name, models, tmp_path):
     with Unplaced(Path(nemo_rl.__file__).parent) as watch:
         jobs.fit(case(name, models, generation={"top_p": 0.9}), tmp_path)

@@ -129,3 +129,6 @@ def test_a_run_writes_its_page_and_report_sets_runs_side_by_side(models):
     shutil.copytree("run", "second")
     cli.main(["report", "run", "second"])
     assert "second" in Path("report.html").read_text()
+    written = Path("run/report.html").stat().st_mtime_ns
+    train("dpo", models)  # which is finished
+    assert Path("run/report.html").stat().st_mtime_ns == written

@@ -176,14 +176,14 @@ def test_only_a_plain_answer_is_a_verdict(server):
     ("script", "want", "requests"),
     [
         ([429, "B"], 1, 2),
-        ([0.5, "A"], 0, 2),
+        ([2.0, "A"], 0, 2),
         ([503], "answered 503", 2),
-        ([0.5], "did not answer", 2),
+        ([2.0], "did not answer", 2),
         ([401], "401", 1),
     ],
 )
 def test_retries_and_waits_are_bounded(script, want, requests, server):
-    (verdict,) = server.ask(script, retries=1, timeout=0.2)
+    (verdict,) = server.ask(script, retries=1, timeout=1)
     assert (want in verdict if isinstance(want, str) else verdict == want, len(server.requests)) == (True, requests)
 
 

@@ -29,6 +29,7 @@ class Row:
     episodes: tuple[Episode, ...] = ()
     extra: dict[str, Any] = field(default_factory=dict)  # the other columns, which reach reward functions
     chat: bool = False
+    document: bool = False  # one text, with no prompt
     notes: tuple[str, ...] = ()  # what the user should hear of, counted over all rows
 
     @property
@@ -137,14 +138,15 @@ class Reader:
         lasts = [said.turns[-1]["content"] if said.is_chat else said.turns[-1] for said, _ in answers]
         notes: tuple[str, ...] = () if all(text.strip() for text in lasts) else ("have an empty answer",)
         notes += ("have an empty prompt",) * (answers[0][0].turns[:-1] == [""])
+        document = len(answers[0][0].turns) == 1
         if (excess := max(len(episode.tokens) for episode in episodes) - self.max_length) > 0:
-            if self.shorten and len(answers[0][0].turns) == 1:
+            if self.shorten and document:
                 cut, note = slice(self.max_length, None), f"lose their end to data.max_length={self.max_length}"
             else:
                 cut, note = slice(1, 1 + excess), self._shortening(excess, len(episodes[0].prompt), "")
             episodes = [replace(e, tokens=np.delete(e.tokens, cut), chosen=np.delete(e.chosen, cut)) for e in episodes]
             notes += (note,)
-        return replace(row, episodes=tuple(episodes), notes=notes)
+        return replace(row, episodes=tuple(episodes), document=document, notes=notes)
 
     def _with_prompt(self, row: Row, prompt: str | Chat, extra: dict[str, Any]) -> Row:
         chat = [{"role": "user", "content": prompt}] if self.as_chat and isinstance(prompt, str) else prompt

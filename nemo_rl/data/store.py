@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,7 +87,8 @@ class Store:
 
 def prepare(records: Records, reader: Reader, processes: int = 1, only: Collection[int] | None = None) -> Store:
     """The rows of all records, or of those numbered in `only`: from the cache, if they were made before."""
-    code = [storage.file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    here = Path(__file__).parent
+    code = [version("transformers"), *map(storage.file_digest, [here.parent / "batch.py", *sorted(here.glob("*.py"))])]
     limits = repr(replace(reader, codec=None))  # type: ignore[arg-type]
     inputs = [code, records.digest, reader.codec.digest, limits, only and sorted(only)]
     home = storage.cache("rows")
@@ -133,8 +135,7 @@ def _prompt_hash(row: Row) -> int:
     """Of the prompt, or of a document, whose prompt is only its first token, as a whole."""
     ids: Any = row.prompt_ids
     if row.episodes:
-        first = row.episodes[0]
-        ids = first.prompt if len(first.prompt) > 1 else first.tokens
+        ids = row.episodes[0].tokens if row.document else row.episodes[0].prompt
     return int.from_bytes(hashlib.blake2b(ids.tobytes(), digest_size=8).digest())
 
 

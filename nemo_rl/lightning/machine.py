@@ -12,9 +12,14 @@ from nemo_rl.lightning.placement import detect
 from nemo_rl.lightning.settings import DEVICE_GIB, PlanSettings, TrainerSettings
 from nemo_rl.planning.memory import GIB, Machine
 
+_GAUDI_BYTES = 96 * GIB  # of a Gaudi 2
 
-def find(settings: TrainerSettings, plan: PlanSettings | None = None) -> Machine:
-    """What the settings leave open follows the launcher and this machine. A plan may name other devices."""
+
+def find(settings: TrainerSettings, plan: PlanSettings | None = None, measured: bool = True) -> Machine:
+    """What the settings leave open follows the launcher and this machine. A plan may name other devices.
+
+    Unless `measured`, the memory is left at 0: asking for it starts CUDA before the strategy has set it up.
+    """
     launch, present = detect(os.environ, os.isatty(0)), torch.cuda.device_count()
     gib = plan and (plan.gib or (plan.device and DEVICE_GIB[plan.device]))
     kind = {"auto": "cuda" if present or gib else "cpu", "gpu": "cuda"}.get(settings.accelerator, settings.accelerator)
@@ -32,7 +37,7 @@ def find(settings: TrainerSettings, plan: PlanSettings | None = None) -> Machine
         fix += " Name the device with plan.device=h100." if plan else " To try the run, set trainer.accelerator=cpu."
         raise UserError(f"trainer.devices={devices}, but this process sees {present} accelerators. {fix}")
     precision = settings.precision or ("32-true" if kind == "cpu" else "bf16-mixed")
-    size = int(float(gib) * GIB) if gib else memory(kind, devices)
+    size = int(float(gib) * GIB) if gib else memory(kind, devices) if measured else 0
     return Machine(kind, devices, settings.num_nodes or launch.nodes or 1, precision, size)
 
 
@@ -43,7 +48,7 @@ def accelerator(machine: Machine) -> Any:
 def memory(kind: str, devices: int) -> int:
     """For each rank: all of a device, or a share of the host's or the container's."""
     if kind != "cpu":
-        return getattr(torch, kind).get_device_properties(0).total_memory
+        return torch.cuda.get_device_properties(0).total_memory if kind == "cuda" else _GAUDI_BYTES
     sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     sizes += [
         int(text) for path in Path("/sys/fs/cgroup").glob("memory.max") if (text := path.read_text().strip()).isdigit()
