@@ -1,5 +1,6 @@
 """Values worked out by arithmetic, and what each algorithm promises."""
 
+import gc
 import math
 
 import jobs
@@ -121,3 +122,15 @@ def test_the_loss_on_evaluation_rows_is_the_loss_that_training_sees(models, tmp_
     jobs.fit(case("ilql_tied", models, eval=tiny.dialogues()[:6]), tmp_path)
     before, first = jobs.metrics(tmp_path)[:2]
     assert before["eval/loss"] == pytest.approx(first["train/loss"])
+
+
+def test_a_failed_run_leaves_no_progress_bar_to_print_later(models, tmp_path, capsys):
+    class Fail(Callback):
+        def on_train_batch_end(self, *_):
+            raise UserError("enough")
+
+    with pytest.raises(UserError, match="enough"):
+        jobs.fit(case("sft", models), tmp_path, callbacks=[Fail()])
+    capsys.readouterr()
+    gc.collect()
+    assert capsys.readouterr().err == ""

@@ -216,6 +216,10 @@ class Supervisor(Callback):
         checkpoints.save(self._algorithm, self._saved, self._run)
         self._saved_at = time.monotonic()
 
+    def on_exception(self, *_: Any) -> None:
+        if hasattr(self, "_progress"):  # or the bar would print its last line whenever it is collected
+            self._progress.close()
+
     def on_fit_end(self, trainer: Trainer, _: LightningModule) -> None:
         self._progress.close()
         if trainer.global_step > self._saved:  # another callback ended the run
