@@ -29,7 +29,7 @@ def measure(job: Job, side: str, overrides: Sequence[str] = ()) -> dict | None:
         command = script("peer", job, {line["step"]: line["replies"] for line in ours}, run=run)
     else:
         command = [*OURS, "train", *settings(job), *overrides, f"run.dir={run}"]
-    env = {"BENCHMARK_REPLIES": record} | ({"NEMO_RL_ONEDNN": 0} if side == "same" else {})
+    env = {"BENCHMARK_REPLIES": record} | ({"NEMO_RL_ONEDNN": 0, "NEMO_RL_KEEP_HEAP": 0} if side == "same" else {})
     lines = watch(command, run, lambda line: line["step"] > work.steps, job.device, **env)
     first, *timed = (line for line in lines if line["step"])
     result = {"seconds": (timed[-1]["at"] - first["at"]) / work.steps, "peak_gib": timed[-1]["peak"]}

@@ -53,9 +53,10 @@ def test_padding_rows_of_the_vocabulary_do_not_count(tmp_path):
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 4000, 1 << 30])
-def test_logits_in_chunks_kept_or_recomputed_give_the_dense_gradient(kept_bytes, models, monkeypatch):
+@pytest.mark.parametrize("tile", [1, 7, 1024])  # with 1, some tiles are all padding
+def test_logits_in_chunks_kept_or_recomputed_give_the_dense_gradient(tile, kept_bytes, models, monkeypatch):
     monkeypatch.setattr(budgets, "CHUNK_BYTES", 2000)
-    monkeypatch.setattr(vocabulary, "_CPU_BLOCK_BYTES", 700)
+    monkeypatch.setattr(vocabulary, "_CPU_TILE", tile)
     monkeypatch.setitem(budgets.KEPT_BYTES, "cpu", kept_bytes)
     words = engines.build(models["gpt2"]).stage.vocabulary
     torch.manual_seed(0)

@@ -61,6 +61,9 @@ def test_training_equals_the_dense_version(layout, name, trained, expected):
 def test_the_products_that_only_large_models_use_give_the_same(name, models, expected, tmp_path, monkeypatch):
     monkeypatch.setattr("nemo_rl.mcore.kernels._ONEDNN_WEIGHTS", 0)
     monkeypatch.setattr("nemo_rl.mcore.kernels._ONEDNN_ROWS", 20)
+    monkeypatch.setattr("nemo_rl.mcore.vocabulary._CPU_TILE", 12)
+    monkeypatch.setattr("nemo_rl.mcore.blocked._PAIRS", 8)
+    monkeypatch.setattr("nemo_rl.mcore.blocked._QUERIES", 3)
     jobs.fit(case(name, models), tmp_path)
     assert_matches(tmp_path, expected(name))
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from nemo_rl.batch import Batch, Episode
-from nemo_rl.mcore import attention, packing
+from nemo_rl.mcore import attention, blocked, packing
 from nemo_rl.mcore.packing import Run
 
 SEEDS = range(25)
@@ -86,10 +86,14 @@ def test_replicas_get_even_loads(seed):
 
 @pytest.mark.parametrize("window", [None, 1, 7])
 @pytest.mark.parametrize("seed", range(8))
-def test_packed_attention_equals_a_softmax_over_each_history(seed, window):
+@pytest.mark.parametrize("long", [None, 1, 40])  # the size from which a segment goes in blocks
+def test_packed_attention_equals_a_softmax_over_each_history(long, seed, window, monkeypatch):
+    if long:
+        monkeypatch.setattr(blocked, "_PAIRS", long / torch.get_num_threads())
+        monkeypatch.setattr(blocked, "_QUERIES", 5)
     run, _ = packing.pack(random_episodes(np.random.default_rng(seed)))
     torch.manual_seed(seed)
-    query, key, value = (torch.randn(run.length, heads, 8) for heads in (4, 2, 2))
+    query, key, value = qkv = [torch.randn(run.length, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     visible = torch.zeros(run.length, run.length, dtype=torch.bool)
     for segment in run.segments:
         for place in segment.tokens:
@@ -98,9 +102,8 @@ def test_packed_attention_equals_a_softmax_over_each_history(seed, window):
     want = torch.einsum(
         "hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(2), value.repeat_interleave(2, 1)
     )
-    torch.testing.assert_close(
-        attention.over(run.segments, False, torch.device("cpu"), [window])(0, query, key, value), want
-    )
+    ours, grad = attention.over(run.segments, False, torch.device("cpu"), [window])(0, *qkv), torch.randn_like(want)
+    torch.testing.assert_close(*((x, *torch.autograd.grad(x, qkv, grad)) for x in (ours, want)))
 
 
 def test_attention_work_follows_the_segments_and_not_the_run(monkeypatch):
@@ -111,6 +114,7 @@ def test_attention_work_follows_the_segments_and_not_the_run(monkeypatch):
         return sdpa(query, key, *rest, **options)
 
     monkeypatch.setattr(attention, "scaled_dot_product_attention", counted)
+    monkeypatch.setattr(blocked, "suits", lambda *_: False)  # as on a GPU
     run, lengths = Run(), [500, *[16] * 200]
     for length in lengths:
         run.add(np.zeros(length))

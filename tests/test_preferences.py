@@ -78,7 +78,9 @@ def test_the_divergence_of_two_tokens_padded_to_eight(beta, want, models):
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 1 << 30])
-def test_the_divergence_in_chunks_kept_or_recomputed_has_the_dense_gradient(kept_bytes, models, monkeypatch):
+@pytest.mark.parametrize("tile", [1, 7, 1024])
+def test_the_divergence_in_chunks_kept_or_recomputed_has_the_dense_gradient(tile, kept_bytes, models, monkeypatch):
+    monkeypatch.setattr("nemo_rl.mcore.vocabulary._CPU_TILE", tile)
     monkeypatch.setattr(budgets, "CHUNK_BYTES", 4000)
     monkeypatch.setitem(budgets.KEPT_BYTES, "cpu", kept_bytes)
     words = engines.build(models["gpt2"]).stage.vocabulary

@@ -18,7 +18,7 @@ from pytorch_lightning.strategies.launchers.launcher import _Launcher
 
 from nemo_rl import console
 from nemo_rl.errors import MEMORY_ADVICE, UserError, out_of_memory
-from nemo_rl.lightning import signals
+from nemo_rl.lightning import heap, signals
 from nemo_rl.lightning.folder import RunFolder
 from nemo_rl.lightning.lifeline import Lifeline
 from nemo_rl.lightning.placement import Placement, detect, place
@@ -101,7 +101,8 @@ class MegatronStrategy(DDPStrategy):
         with signals.listening(), self._ranks(), RunFolder.open(self.run.dir, name, self.topology) as self.folder:
             self._running, self.exit_code = True, 0
             try:
-                yield
+                with heap.kept() if self.root_device.type == "cpu" else nullcontext():
+                    yield
             except Exception as error:
                 if out_of_memory(error):
                     error.add_note(MEMORY_ADVICE)

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from nemo_rl.mcore import blocked
 from nemo_rl.mcore.kernels import upload
 from nemo_rl.mcore.packing import Segment
 
@@ -67,21 +69,28 @@ class _Flash:
 
 
 class _Bucketed:
-    """SDPA on batches of segments of like length, so that cost follows the segments and not the run."""
+    """SDPA on batches of segments of like length, so that cost follows the segments and not the run.
+
+    On a CPU a long segment has a bucket and a kernel to itself.
+    """
 
     def __init__(self, segments: Sequence[Segment], device: torch.device, window: int | None) -> None:
-        buckets = defaultdict(list)
+        buckets: dict[Segment | tuple[int, int], list[Segment]] = defaultdict(list)
         for segment in segments:
-            own = len(segment.tokens)
-            buckets[_size_class(own, device), _size_class(own + len(segment.prefix), device)].append(segment)
+            own, seen = len(segment.tokens), len(segment.tokens) + len(segment.prefix)
+            alone = blocked.suits(own, seen, device) and not binding([window], seen)[0]
+            buckets[segment if alone else (_size_class(own, device), _size_class(seen, device))].append(segment)
         queries, keys = [], []
-        self._masks: list[Tensor | None] = []
+        self._kernels: list[Callable[[Tensor, Tensor, Tensor], Tensor]] = []
         origin = np.empty(segments[-1].tokens.stop, np.int64)
         done = 0
-        for bucket in buckets.values():
+        for kind, bucket in buckets.items():
             queries.append(_padded([np.arange(s.tokens.start, s.tokens.stop) for s in bucket]))
             keys.append(_padded([s.keys for s in bucket]))
-            self._masks.append(_mask(bucket, keys[-1].shape[1], window, device))
+            if isinstance(kind, Segment):
+                self._kernels.append(blocked.attention)
+            else:
+                self._kernels.append(partial(_sdpa, len(bucket), _mask(bucket, keys[-1].shape[1], window, device)))
             for segment in bucket:
                 origin[segment.tokens.start : segment.tokens.stop] = done + np.arange(len(segment.tokens))
                 done += queries[-1].shape[1]
@@ -89,14 +98,16 @@ class _Bucketed:
         self._origin = _selection(origin, device)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        grouped = query.shape[1] != key.shape[1]
-        outputs = [
-            scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
-            .transpose(1, 2)
-            .flatten(0, 1)
-            for q, k, v, mask in zip(self._queries(query), self._keys(key), self._keys(value), self._masks, strict=True)
-        ]
+        buckets = zip(self._kernels, self._queries(query), self._keys(key), self._keys(value), strict=True)
+        outputs = [kernel(*qkv) for kernel, *qkv in buckets]
         return self._origin(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
+
+
+def _sdpa(segments: int, mask: Tensor | None, *qkv: Tensor) -> Tensor:
+    query, key, value = (x.unflatten(0, (segments, -1)).transpose(1, 2) for x in qkv)
+    grouped = query.shape[1] != key.shape[1]
+    output = scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=grouped)
+    return output.transpose(1, 2).flatten(0, 1)
 
 
 def _size_class(length: int, device: torch.device) -> int:
@@ -113,16 +124,14 @@ def _selection(index: np.ndarray, device: torch.device) -> Callable[[Tensor], Te
 
 
 class _Gather:
-    """From [T, heads, size] to one [segments, heads, length, size] for each bucket."""
+    """Each bucket's rows of a tensor, segment after segment."""
 
     def __init__(self, indices: list[np.ndarray], device: torch.device) -> None:
-        self._shapes = [index.shape for index in indices]
+        self._sizes = [index.size for index in indices]
         self._select = _selection(np.concatenate([index.ravel() for index in indices]), device)
 
-    def __call__(self, x: Tensor) -> list[Tensor]:
-        x, sizes = self._select(x), [rows * length for rows, length in self._shapes]
-        parts = x.split(sizes) if len(sizes) > 1 else [x]
-        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self._shapes, strict=True)]
+    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        return self._select(x).split(self._sizes) if len(self._sizes) > 1 else [self._select(x)]
 
 
 def _padded(rows: list[np.ndarray]) -> np.ndarray:

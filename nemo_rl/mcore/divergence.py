@@ -9,7 +9,8 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from nemo_rl import budgets
-from nemo_rl.mcore.vocabulary import Vocabulary, blocks
+from nemo_rl.mcore.kernels import exp
+from nemo_rl.mcore.vocabulary import Vocabulary
 from nemo_rl.policy import Teacher
 
 
@@ -32,10 +33,10 @@ class _Divergence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, lesson: Lesson, vocabulary: Vocabulary, keep: int) -> Tensor:
         ctx.kept, values = {}, []
-        for chunk in vocabulary.chunks(len(x), 4):
+        for chunk in vocabulary.chunks(x, 4):
             value, slopes = _compare(x, weight, lesson, vocabulary, chunk)
             values.append(value)
-            if (keep := keep - slopes.nbytes) >= 0:
+            if (keep := keep - sum(part.nbytes for part in slopes)) >= 0:
                 ctx.kept[chunk.start] = slopes
         ctx.save_for_backward(x)
         ctx.inputs = weight, lesson, vocabulary
@@ -43,44 +44,51 @@ class _Divergence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, lesson, vocabulary), parts = ctx.saved_tensors, ctx.inputs, []
-        for chunk in vocabulary.chunks(len(x), 4):
+        (x,), (weight, lesson, vocabulary) = ctx.saved_tensors, ctx.inputs
+        grad_x = torch.zeros_like(x, dtype=torch.float32)
+        for chunk in vocabulary.chunks(x, 4):
             slopes = ctx.kept.pop(chunk.start, None)
             if slopes is None:
                 _, slopes = _compare(x, weight, lesson, vocabulary, chunk)
-            slopes.mul_(grad[chunk, None] / lesson.teacher.temperature)
-            parts.append(vocabulary.backward(slopes.to(x.dtype), x[chunk], weight))
-        return torch.cat(parts), None, None, None, None
+            factor = grad[chunk, None] / lesson.teacher.temperature
+            for tile, part in zip(vocabulary.tiles(x), slopes, strict=True):
+                grad_x[chunk].add_(vocabulary.backward(part.mul_(factor).to(x.dtype), x[chunk], weight, tile))
+        return grad_x.to(x.dtype), None, None, None, None
 
 
-def _compare(x: Tensor, weight: Tensor, lesson: Lesson, vocabulary: Vocabulary, chunk: slice) -> tuple[Tensor, Tensor]:
-    """The divergence of each state, and its slope in each of this rank's logits."""
+def _compare(
+    x: Tensor, weight: Tensor, lesson: Lesson, vocabulary: Vocabulary, chunk: slice
+) -> tuple[Tensor, list[Tensor]]:
+    """The divergence of each state, and for each of this rank's tiles its slope in each logit."""
     ranks, beta, temperature = vocabulary.ranks, lesson.teacher.beta, lesson.teacher.temperature
-    student = vocabulary.local_logits(x[chunk], weight)
-    teacher = vocabulary.local_logits(lesson.states[chunk], lesson.weight)
-    if temperature != 1:
-        student, teacher = student.div_(temperature), teacher.div_(temperature)
-    normalizers = torch.stack([torch.cat([z[b].logsumexp(1) for b in blocks(z)]) for z in (student, teacher)])
-    if ranks.size > 1:
-        every = [torch.empty_like(normalizers) for _ in range(ranks.size)]
-        dist.all_gather(every, normalizers, group=ranks.group)
-        normalizers = torch.stack(every).logsumexp(0)
-    sums = torch.empty_like(normalizers)
-    for b in blocks(student):
+    models, tiles, found = ((x[chunk], weight), (lesson.states[chunk], lesson.weight)), [], []
+    for tile in vocabulary.tiles(x):
+        pair = [vocabulary.tile_logits(*model, tile) for model in models]
+        tiles.append(pair if temperature == 1 else [z.div_(temperature) for z in pair])
+        found.append(torch.stack([_normalizer(z) for z in pair]))
+    normalizers = ranks.joined(torch.stack(found)).logsumexp(0)
+    sums = torch.zeros_like(normalizers)
+    for student, teacher in tiles:
         # From here on `student` holds its probabilities, and `teacher` the slopes in its log-probs.
-        log_s, log_t = student[b] - normalizers[0, b, None], teacher[b] - normalizers[1, b, None]
-        sums[0, b] = _terms(log_s, log_t, torch.exp(log_s, out=student[b]), beta, teacher[b])
-        sums[1, b] = teacher[b].sum(1)
+        log_s, log_t = student - normalizers[0, :, None], teacher - normalizers[1, :, None]
+        sums[0] += _terms(log_s, log_t, exp(log_s, out=student), beta, teacher)
+        sums[1] += teacher.sum(1)
     if ranks.size > 1:
         dist.all_reduce(sums, group=ranks.group)
-    return sums[0], teacher.addcmul_(student, sums[1, :, None], value=-1)
+    return sums[0], [teacher.addcmul_(student, sums[1, :, None], value=-1) for student, teacher in tiles]
+
+
+def _normalizer(logits: Tensor) -> Tensor:
+    peak = logits.amax(1)
+    below = logits - peak[:, None]
+    return peak + exp(below, out=below).sum(1).log()
 
 
 def _terms(log_s: Tensor, log_t: Tensor, s: Tensor, beta: float, slopes: Tensor) -> Tensor:
-    """This rank's part of each state's divergence. Fills `slopes`, up to a multiple of `s`, which has no effect."""
+    """A tile's part of each state's divergence. Fills `slopes`, up to a multiple of `s`, which has no effect."""
     if beta == 1:
         return torch.mul(s, log_s.sub_(log_t), out=slopes).sum(1)
-    t = log_t.exp()
+    t = exp(log_t)
     if beta == 0:
         torch.neg(t, out=slopes)
         return t.mul_(log_t.sub_(log_s)).sum(1)

@@ -1,5 +1,6 @@
 """The choice of kernel for each device."""
 
+import math
 import os
 from functools import cache
 from importlib import import_module
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 _ONEDNN = torch.backends.mkldnn.is_available() and os.environ.get("NEMO_RL_ONEDNN") != "0"
 _ONEDNN_ROWS = 512  # of a result, which stay in the cache until they are added up
@@ -34,10 +36,17 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """
     if _onednn(weight) and 8 < len(x) <= 48 and bias is None and weight.is_contiguous():
         # It copies the second operand into a layout of its own, which on a few rows costs more than the product.
-        return torch.ops.mkldnn._linear_pointwise(weight, x, None, "none", [], "").T.contiguous()
-    if _onednn(weight):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return torch.nn.functional.linear(x, weight, bias)
+        return _product(weight, x).T.contiguous()
+    return _product(x, weight, bias) if _onednn(weight) else linear(x, weight, bias)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` in fp32 on a CPU, for shapes that recur often enough to be worth a kernel of their own."""
+    return _product(left, right.T) if _ONEDNN else left @ right
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def precise_affine(x: Tensor, weight: Tensor) -> Tensor:
@@ -54,9 +63,14 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     elif left.dtype == torch.float32 and _onednn(total):
         for part, factor in zip(total.split(_ONEDNN_ROWS), left.split(_ONEDNN_ROWS), strict=True):
             dense = factor.T.contiguous().T  # which PyTorch transposes in cached blocks
-            part.add_(torch.ops.mkldnn._linear_pointwise(dense, right.T, None, "none", [], ""))
+            part.add_(product(dense, right))
     else:
         total.addmm_(left.float(), right.float())
+
+
+def exp(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """On a CPU, PyTorch's own `exp2` is up to four times as fast as the `exp` that it takes from MKL."""
+    return torch.mul(x, 1 / math.log(2), out=out).exp2_() if x.is_cpu else torch.exp(x, out=out)
 
 
 def upload(values: Any, device: torch.device, dtype: type = np.int64) -> Tensor:

@@ -1,6 +1,5 @@
 """One transformer layer, for training, scoring and decoding alike. Hidden states are [T, hidden]."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,20 +8,13 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer.transformer_layer import BaseTransformerLayer
 from torch import Tensor, nn
-from torch.nn import functional
 
 from nemo_rl.mcore.attention import Attend
-from nemo_rl.mcore.kernels import compiled_extension, take
+from nemo_rl.mcore.kernels import take
 from nemo_rl.mcore.linear import ColumnLinear, RowLinear
+from nemo_rl.mcore.pointwise import ACTIVATIONS, Norm, rotate
 from nemo_rl.mcore.topology import Axis
 from nemo_rl.models.architecture import Architecture
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-    "silu": functional.silu,
-}
 
 
 @dataclass(frozen=True)
@@ -34,31 +26,6 @@ class Context:
     decoding: bool
 
 
-class Norm(nn.Module):
-    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__()
-        self._shape, self._eps = (hidden_size,), eps
-        self._rms = config.normalization == "RMSNorm"
-        for name in ["weight"] if self._rms else ["weight", "bias"]:
-            parameter: Any = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype, device="cpu"))
-            parameter.sequence_parallel = config.sequence_parallel
-            self.register_parameter(name, parameter)
-
-    weight: Tensor
-    bias: Tensor
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda and compiled_extension("fused_layer_norm_cuda", x.device):
-            from apex.normalization.fused_layer_norm import fused_layer_norm_affine, fused_rms_norm_affine
-
-            if self._rms:
-                return fused_rms_norm_affine(x, self.weight, self._shape, self._eps)
-            return fused_layer_norm_affine(x, self.weight, self.bias, self._shape, self._eps)
-        if self._rms:
-            return torch.rms_norm(x, self._shape, self.weight, self._eps)
-        return torch.layer_norm(x, self._shape, self.weight, self.bias, self._eps)
-
-
 class Layer(nn.Module, BaseTransformerLayer):
     query_norm: Tensor
     key_norm: Tensor
@@ -68,7 +35,7 @@ class Layer(nn.Module, BaseTransformerLayer):
         self._architecture = a = architecture
         self.config = config  # Megatron's schedule reads it
         self.layer_number = layer_number  # from 1, within the stage
-        self._ranks, self._activation = ranks, _ACTIVATIONS[a.activation]
+        self._ranks, self._activation = ranks, ACTIVATIONS[a.activation]
         self._queries, self._keys = a.attended(ranks.rank, ranks.size)
         self._cut = bool(a.kv_heads % ranks.size)  # whether the ranks' shares of the weights cut through heads
         column = partial(ColumnLinear, config=config, init_method=None)
@@ -90,10 +57,8 @@ class Layer(nn.Module, BaseTransformerLayer):
             x, mixed = take(x, wanted), take(mixed, wanted)
         attended = x + self.projection(mixed, plain)
         inner = self.up(self.mlp_norm(x if a.parallel_residual else attended), plain)
-        if a.gated:
-            gate, inner = inner.chunk(2, 1)
-            return attended + self.down(self._activation(gate) * inner, plain)
-        return attended + self.down(self._activation(inner), plain)
+        inner = self._activation.gate(inner) if a.gated else self._activation.function(inner)
+        return attended + self.down(inner, plain)
 
     def _attend(self, mixed: Tensor, context: Context) -> Tensor:
         a, sizes = self._architecture, [len(self._queries), len(self._keys)]
@@ -109,7 +74,7 @@ class Layer(nn.Module, BaseTransformerLayer):
             gains = torch.cat([gain.expand(size, -1) for gain, size in zip(gains, sizes, strict=True)])
             turned = torch.rms_norm(turned, (a.head_size,), None, a.norm_eps) * gains
         if context.rotation:
-            turned = _rotate(turned, *context.rotation)
+            turned = rotate(turned, *context.rotation)
         query, key = turned.split_with_sizes(sizes, 1)
         output = context.attend(self.layer_number - 1, query, key, value).flatten(1)
         if not self._cut:
@@ -125,10 +90,3 @@ class Layer(nn.Module, BaseTransformerLayer):
         parts = every.unflatten(1, (ranks.size, -1)).split_with_sizes(widths, 2)
         wanted = zip(parts, (self._queries, self._keys, self._keys), strict=True)
         return torch.cat([x.flatten(1)[:, h.start * a.head_size : h.stop * a.head_size] for x, h in wanted], 1)
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    size = cos.shape[2]
-    if size < x.shape[2]:
-        return torch.cat([_rotate(x[:, :, :size], cos, sin), x[:, :, size:]], 2)
-    return torch.addcmul(x * cos, x.roll(size // 2, 2), sin)

@@ -17,7 +17,8 @@ from nemo_rl.mcore import kernels
 from nemo_rl.mcore.attention import Attend
 from nemo_rl.mcore.divergence import Lesson, divergence
 from nemo_rl.mcore.heads import Heads
-from nemo_rl.mcore.layer import Context, Layer, Norm
+from nemo_rl.mcore.layer import Context, Layer
+from nemo_rl.mcore.pointwise import Norm
 from nemo_rl.mcore.topology import Topology
 from nemo_rl.mcore.vocabulary import Vocabulary
 from nemo_rl.models.weight import Weight

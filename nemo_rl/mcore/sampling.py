@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_rl.mcore.kernels import exp
 from nemo_rl.policy import Sampling
 
 _BLOCK = 256
@@ -37,8 +38,8 @@ def draw(logits: Tensor, streams: Tensor, positions: Tensor, sampling: Sampling)
     size = logits.shape[1]
     mass = logits.sub_(logits.amax(1, keepdim=True))
     if sampling.temperature == 0:
-        return mass.argmax(1), -mass.exp().sum(1).log()
-    mass = (mass if sampling.temperature == 1 else mass.div_(sampling.temperature)).exp_()
+        return mass.argmax(1), -exp(mass).sum(1).log()
+    mass = exp(mass if sampling.temperature == 1 else mass.div_(sampling.temperature), out=mass)
     filtered = sampling.top_p < 1 or (sampling.top_k or size) < size
     total = None
     if filtered:

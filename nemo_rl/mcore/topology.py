@@ -39,6 +39,14 @@ class Axis:
         """The global rank of a member."""
         return dist.get_global_rank(self.group, rank % self.size)
 
+    def joined(self, x: torch.Tensor) -> torch.Tensor:
+        """The members' tensors, all of one shape, end to end along their first axis."""
+        if self.size == 1:
+            return x
+        every = x.new_empty(self.size * len(x), *x.shape[1:])
+        dist.all_gather(list(every.chunk(self.size)), x.contiguous(), group=self.group)
+        return every
+
 
 class Topology:
     """Starts Megatron's process groups. `world` and `stages` carry host memory, over gloo."""

@@ -1,6 +1,7 @@
 """Products with a matrix that has a row for each token, and is split by rows over tensor-parallel ranks.
 
-Shapes: N states; V tokens; S, this rank's rows, of which the last may be padding.
+Shapes: N states; V tokens; S, this rank's rows, of which the last may be padding. Logits are made for a chunk of the
+states and a tile of the rows at a time. A GPU has one tile; on a CPU a tile's logits stay in the cache.
 """
 
 from dataclasses import dataclass
@@ -11,11 +12,12 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from nemo_rl import budgets
-from nemo_rl.mcore.kernels import add_product, affine, precise_affine
+from nemo_rl.mcore.kernels import add_product, affine, exp, precise_affine
 from nemo_rl.mcore.topology import Axis
 from nemo_rl.models.weight import vocabulary_share
 
-_CPU_BLOCK_BYTES = 1 << 20  # a CPU goes over the logits in blocks that stay in its cache
+_CPU_TILE = 1024  # rows of the matrix
+_CPU_CHUNK = 512  # states
 _NEVER = -1e30  # the logit of padding; finite, so that its product with a probability of 0 is 0
 
 
@@ -66,20 +68,28 @@ class Vocabulary:
         logit, normalizer, spread = _Reduce.apply(x, weight, bias, tokens, self, temperature, entropy, keep)
         return logit, logit - normalizer, spread
 
-    def local_logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        local = precise_affine(x, weight)
-        local[:, max(0, self.size - self.ranks.rank * self.share) :] = _NEVER
-        return local
+    def chunks(self, x: Tensor, copies: int = 1) -> list[slice]:
+        """The states whose logits are made together, where `copies` of that size are needed."""
+        size = budgets.CHUNK_BYTES // (4 * copies * self.share)
+        if x.is_cpu:
+            size = min(size, _CPU_CHUNK * max(1, _CPU_TILE // self.share))
+        return _slices(len(x), size)
 
-    def chunks(self, states: int, copies: int = 1) -> list[slice]:
-        """The states whose logits are made at once, where `copies` of that size are needed."""
-        return _slices(states, budgets.CHUNK_BYTES // (4 * copies * self.share))
+    def tiles(self, x: Tensor) -> list[slice]:
+        size = _CPU_TILE if x.is_cpu else self.share
+        return [slice(start, start + size) for start in range(0, self.share, size)]
 
-    def backward(self, grad: Tensor, x: Tensor, weight: Any) -> Tensor:
-        """The gradient of `x`, from that of its logits. The weight's goes straight into Megatron's `main_grad`."""
+    def tile_logits(self, x: Tensor, weight: Tensor, tile: slice) -> Tensor:
+        logits = precise_affine(x, weight[tile])
+        if (real := self.size - self.ranks.rank * self.share - tile.start) < logits.shape[1]:
+            logits[:, max(0, real) :] = _NEVER
+        return logits
+
+    def backward(self, grad: Tensor, x: Tensor, weight: Any, tile: slice) -> Tensor:
+        """A tile's part of the gradient of `x`. The weight's goes straight into Megatron's `main_grad`."""
         if weight.requires_grad:
-            add_product(weight.main_grad, grad.T, x)
-        return affine(grad, weight.T)
+            add_product(weight.main_grad[tile], grad.T, x)
+        return affine(grad, weight[tile].T)
 
 
 class _Lookup(torch.autograd.Function):
@@ -115,19 +125,18 @@ class _Reduce(torch.autograd.Function):
         ranks, share = vocabulary.ranks, vocabulary.share
         local = tokens - ranks.rank * share
         scale = ctx.scale = 1 / temperature
-        offsets = None if bias is None else bias.detach()
-        ctx.kept, parts = {}, []
-        for chunk in vocabulary.chunks(len(x)):
-            logits = vocabulary.local_logits(x[chunk], weight)
-            for block in blocks(logits):
-                parts.append(_statistics(logits[block], offsets, scale, local[chunk][block], entropy))
-            if (keep := keep - logits.nbytes) >= 0:
-                ctx.kept[chunk.start] = logits
-        statistics = torch.cat(parts, 1)[None]
-        if ranks.size > 1:
-            mine, statistics = statistics, statistics.new_empty(ranks.size, *statistics.shape[1:])
-            torch.distributed.all_gather(list(statistics.split(1)), mine, group=ranks.group)
-        peaks, masses, moments, picked = statistics.unbind(1)  # each [ranks, N]
+        ctx.kept, chunks, tiles = {}, vocabulary.chunks(x), vocabulary.tiles(x)
+        found = x.new_empty(len(tiles), 4, len(x), dtype=torch.float32)
+        # One buffer for every tile's temporaries: glibc would not reuse them, as they lie between the tiles kept.
+        scratch = found.new_empty(2, 0 if x.is_cuda else chunks[0].stop * min(tiles[0].stop, share))
+        for chunk in chunks:
+            for number, tile in enumerate(tiles):
+                logits = vocabulary.tile_logits(x[chunk], weight, tile)
+                offsets, columns = None if bias is None else bias[tile], local[chunk] - tile.start
+                found[number, :, chunk] = _statistics(logits, offsets, scale, columns, entropy, scratch)
+                if (keep := keep - logits.nbytes) >= 0:
+                    ctx.kept[chunk.start, tile.start] = logits
+        peaks, masses, moments, picked = ranks.joined(found).unbind(1)  # each [all ranks' tiles, N]
         peak = peaks.amax(0)
         weights = (peaks - peak).exp()
         mass = (weights * masses).sum(0)
@@ -141,23 +150,22 @@ class _Reduce(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         x, local, normalizer, mean = ctx.saved_tensors
-        weight, bias, scale = ctx.weight, ctx.bias, ctx.scale
-        offsets = None if bias is None else bias.detach()
+        vocabulary, weight, bias = ctx.vocabulary, ctx.weight, ctx.bias
         picked, normal, spread = (torch.zeros_like(mean) if grad is None else grad for grad in grads)
         rows = torch.stack([normalizer, mean, picked, normal, spread], 1)
-        grad_x = torch.empty_like(x)
-        for chunk in ctx.vocabulary.chunks(len(x)):
-            logits = ctx.kept.pop(chunk.start, None)
-            if logits is None:
-                logits = ctx.vocabulary.local_logits(x[chunk], weight)
-            grad = logits if x.dtype == logits.dtype else torch.empty_like(logits, dtype=x.dtype)
-            for block in blocks(logits):
-                arguments = (offsets, scale, local[chunk][block], rows[chunk][block], grads[2] is not None)
-                _gradient(logits[block], *arguments, grad[block])
-            grad_x[chunk] = ctx.vocabulary.backward(grad, x[chunk], weight)
-            if bias is not None and bias.requires_grad:
-                bias.main_grad += grad.sum(0, dtype=torch.float32)
-        return grad_x, *[None] * 7
+        grad_x = torch.zeros_like(x, dtype=torch.float32)
+        for chunk in vocabulary.chunks(x):
+            states, total = x[chunk], grad_x[chunk]
+            for tile in vocabulary.tiles(x):
+                logits = ctx.kept.pop((chunk.start, tile.start), None)
+                if logits is None:
+                    logits = vocabulary.tile_logits(states, weight, tile)
+                offsets, tokens = None if bias is None else bias[tile], local[chunk] - tile.start
+                grad = _gradient(logits, offsets, ctx.scale, tokens, rows[chunk], grads[2] is not None, x.dtype)
+                total += vocabulary.backward(grad, states, weight, tile)
+                if bias is not None and bias.requires_grad:
+                    bias.main_grad[tile] += grad.sum(0, dtype=torch.float32)
+        return grad_x.to(x.dtype), *[None] * 7
 
 
 def _slices(length: int, size: int) -> list[slice]:
@@ -165,47 +173,49 @@ def _slices(length: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, length, size)]
 
 
-def blocks(logits: Tensor) -> list[slice]:
-    on_cpu = logits.device.type == "cpu"
-    return _slices(len(logits), _CPU_BLOCK_BYTES // logits[0].nbytes if on_cpu else len(logits))
+def _scaled(logits: Tensor, bias: Tensor | None, scale: float, out: Tensor) -> Tensor:
+    z = logits if bias is None else torch.add(logits, bias, out=out)
+    return z if scale == 1 else torch.mul(z, scale, out=out)
 
 
-def _scaled(logits: Tensor, bias: Tensor | None, scale: float) -> Tensor:
-    return logits * scale if bias is None else (logits + bias).mul_(scale)
-
-
-def _owned(tokens: Tensor, share: int) -> tuple[Tensor, Tensor]:
-    """A safe column for each token, and whether it is really this rank's. Both [N, 1]."""
-    columns = tokens.clamp(0, share - 1)
+def _owned(tokens: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """A safe column for each token, and whether it really is among the `width`. Both [N, 1]."""
+    columns = tokens.clamp(0, width - 1)
     return columns[:, None], (columns == tokens)[:, None]
 
 
-def _statistics(logits: Tensor, bias: Tensor | None, scale: float, tokens: Tensor, entropy: bool) -> Tensor:
-    """[4, N] over this rank's tokens: the peak, sum of e^d and of d e^d for d = logit - peak, the picked logit."""
+def _statistics(
+    logits: Tensor, bias: Tensor | None, scale: float, tokens: Tensor, entropy: bool, scratch: Tensor
+) -> Tensor:
+    """[4, N] over a tile's tokens: the peak, sum of e^d and of d e^d for d = logit - peak, the picked logit."""
     if logits.device.type == "cuda":
         from nemo_rl.mcore import fused
 
         return fused.statistics(logits, bias, scale, tokens)
-    z = _scaled(logits, bias, scale)
+    first, second = scratch[:, : logits.numel()].unflatten(1, logits.shape)
+    z = _scaled(logits, bias, scale, first)
     columns, owned = _owned(tokens, z.shape[1])
     picked = torch.where(owned, z.gather(1, columns), 0)[:, 0]
     peak = z.amax(1)
-    mass = z.sub_(peak[:, None]).exp()
+    z = torch.sub(z, peak[:, None], out=first)
+    mass = exp(z, out=second if entropy else z)
     moment = z.mul_(mass).sum(1) if entropy else torch.zeros_like(peak)
     return torch.stack([peak, mass.sum(1), moment, picked])
 
 
 def _gradient(
-    logits: Tensor, bias: Tensor | None, scale: float, tokens: Tensor, rows: Tensor, entropy: bool, out: Tensor
-) -> None:
+    logits: Tensor, bias: Tensor | None, scale: float, tokens: Tensor, rows: Tensor, entropy: bool, dtype: torch.dtype
+) -> Tensor:
+    """Overwrites `logits`."""
     if logits.device.type == "cuda":
         from nemo_rl.mcore import fused
 
-        fused.gradient(logits, bias, scale, tokens, rows, out)
-        return
+        grad = logits if dtype == logits.dtype else torch.empty_like(logits, dtype=dtype)
+        fused.gradient(logits, bias, scale, tokens, rows, grad)
+        return grad
     normalizer, mean, picked, normal, spread = rows.split(1, 1)
-    z = _scaled(logits, bias, scale)
-    factor = normal - spread * (z - mean) if entropy else normal
-    grad = z.sub_(normalizer).exp_().mul_(factor * scale)
+    z = _scaled(logits, bias, scale, logits)
+    factor = (z - mean).mul_(-scale * spread).add_(scale * normal) if entropy else scale * normal
+    grad = exp(z.sub_(normalizer), out=z).mul_(factor)
     columns, owned = _owned(tokens, z.shape[1])
-    out.copy_(grad.scatter_add_(1, columns, torch.where(owned, picked * scale, 0)))
+    return grad.scatter_add_(1, columns, torch.where(owned, picked * scale, 0)).to(dtype)

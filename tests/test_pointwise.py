@@ -1,0 +1,38 @@
+"""Backward passes that are written out, against autograd on the formula in fp64."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers.activations import ACT2FN
+
+from nemo_rl.mcore.pointwise import ACTIVATIONS, Norm
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def assert_same(ours, formula, *inputs):
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    found, want = ours(*inputs), formula(*exact)
+    grad = torch.randn_like(found)
+    grads = torch.autograd.grad(found, inputs, grad), torch.autograd.grad(want, exact, grad.double())
+    torch.testing.assert_close((found, *grads[0]), tuple(x.float() for x in (want, *grads[1])))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("rows", [1, 37])  # one row's halves are contiguous, which selects other kernels
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_a_gated_activation(name, rows, device):
+    torch.manual_seed(0)
+    function = ACT2FN["gelu_pytorch_tanh" if name == "gelu_tanh" else name]
+    x = torch.randn(rows, 96, device=device, requires_grad=True)
+    assert_same(ACTIVATIONS[name].gate, lambda x: function(x[:, :48]) * x[:, 48:], x)
+
+
+@pytest.mark.parametrize("size", [1e-2, 1, 1e3])
+def test_the_root_mean_square_norm(size):
+    torch.manual_seed(0)
+    norm = Norm(SimpleNamespace(normalization="RMSNorm", params_dtype=torch.float32, sequence_parallel=False), 24, 0.1)
+    torch.nn.init.normal_(norm.weight)
+    x = (size * torch.randn(9, 24)).requires_grad_()
+    assert_same(lambda x, _: norm(x), lambda x, w: w * x / (x.square().mean(1, True) + 0.1).sqrt(), x, norm.weight)
