@@ -90,8 +90,9 @@ def scale(bench: Bench) -> Iterator[dict]:
 
 
 def startup(bench: Bench) -> Iterator[dict]:
-    mistake = ["train", "algorithm=ilql", "task=randomwalks", "optim.rate=1"]
-    for arguments, expected in ((["--help"], "train"), (mistake, "optim.rate")):
+    train = ["train", "algorithm=ilql"]
+    mistakes = [([*train, "task=randomwalks", f"{key}=1"], key) for key in ("optim.rate", "algorithm.tau")]
+    for arguments, expected in ((["--help"], "train"), *mistakes, (train, "model.path")):
         seconds = []
         for _ in range(1 if bench.smoke else 3):
             began = time.perf_counter()

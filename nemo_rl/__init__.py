@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from nemo_rl.imports import uncollected
+
 # Imported on first use: the command line must catch signals before PyTorch has loaded.
 _HOMES = {
     "train": "api",
@@ -37,4 +39,5 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'nemo_rl' has no attribute {name!r}")
-    return getattr(import_module(f"nemo_rl.{_HOMES[name]}"), name)
+    with uncollected():
+        return getattr(import_module(f"nemo_rl.{_HOMES[name]}"), name)

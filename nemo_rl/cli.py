@@ -12,13 +12,16 @@ Presets: task=randomwalks|sentiment|arithmetic, parallel=auto|tp2_pp2|...
 docs/settings.md lists every key.
 """
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from nemo_rl.errors import UserError, explain
+from nemo_rl.imports import uncollected
 from nemo_rl.lightning import signals
 
 _GROUPS = ("algorithm", "task", "parallel")
@@ -93,11 +96,13 @@ def _pairs(overrides: Sequence[str]) -> dict[str, str]:
 
 def _checked(overrides: Sequence[str], *own: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings, checked as far as is quick, and apart from them the keys that a command has of its `own`."""
-    from nemo_rl.config import check
-
-    given = _pairs(overrides)
-    values = compose([f"{key}={value}" for key, value in given.items() if key not in own])
-    check(values)
+    given, first = _pairs(overrides), "torch" not in sys.modules
+    with uncollected():
+        values = compose([f"{key}={value}" for key, value in given.items() if key not in own])
+        import_module("nemo_rl.config").check(values, complete="checkpoint" not in own)
+        import_module("nemo_rl.api")
+        if first:  # so that no later collection, which would stall every rank, goes through the libraries' objects
+            gc.freeze()
     return values, {key: given[key] for key in own if key in given}
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import create_model, model_validator
 
 import nemo_rl
+from nemo_rl.algorithms.settings import BY_CLASS
 from nemo_rl.data.settings import DataSettings
 from nemo_rl.errors import UserError
 from nemo_rl.experience import GenerationSettings
@@ -26,8 +27,7 @@ from nemo_rl.settings import Settings, locate, merge, suggest
 if TYPE_CHECKING:
     from nemo_rl.algorithms.base import Algorithm
 
-_CLASSES = ("ILQL", "PPO", "GRPO", "RLOO", "RFT", "SFT", "Reward", "DPO", "IPO", "CPO", "SimPO", "ORPO", "KTO", "GKD")
-ALGORITHMS = {name.lower(): name for name in _CLASSES}
+ALGORITHMS = {name.lower(): name for name in BY_CLASS}
 
 
 class LayoutSettings(ParallelSettings):
@@ -61,22 +61,40 @@ class Config(Settings):
     trainer: TrainerSettings = TrainerSettings()
 
 
-def check(values: Mapping[str, Any]) -> None:
-    """All but the algorithm's own settings, whose class takes seconds to import. The model may be named later."""
-    model = values.get("model")
-    named = {"path": "later", **model} if isinstance(model, Mapping) else model or {"path": "later"}
-    Config.parse({**values, "algorithm": {}, "model": named})
+def check(values: Mapping[str, Any], complete: bool) -> None:
+    """What can be told without the algorithm's class, which takes seconds to import.
+
+    Settings that are not `complete` may take what is required from a stored run.
+    """
+    target, groups = _groups(values)
+    home, _, name = str(target).rpartition(".")
+    if not (kind := BY_CLASS.get(name) if home.startswith("nemo_rl.") else None):
+        kind, groups["algorithm"] = Settings, {}
+    required = {key: "later" for key, field in kind.model_fields.items() if field.is_required()}
+    _whole(kind).parse(merge({"algorithm": required, "model": {"path": "later"}}, groups))
+    if complete:
+        if target is None:
+            algorithm_class(target)
+        _whole(kind).parse(groups)
 
 
 def parse(values: Mapping[str, Any]) -> tuple[type["Algorithm"], Config]:
     """`algorithm` is a name or a class, or its settings with one of those as `_target_`."""
-    given = values.get("algorithm")
+    target, groups = _groups(values)
+    kind = algorithm_class(target)
+    return kind, _whole(kind.Settings).parse(merge(kind.defaults, groups))
+
+
+def _groups(values: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """What names the algorithm, and the other settings with their short forms written out."""
+    given, model = values.get("algorithm"), values.get("model") or {}
     settings = dict(given) if isinstance(given, Mapping) else {"_target_": given}
-    kind = algorithm_class(settings.pop("_target_", None))
-    model = values.get("model") or {}
-    whole = create_model("Config", __base__=Config, algorithm=(kind.Settings, ...))
-    groups = {"algorithm": settings, "model": model if isinstance(model, Mapping) else {"path": model}}
-    return kind, whole.parse(merge(kind.defaults, {**values, **groups}))
+    target = settings.pop("_target_", None)
+    return target, {**values, "algorithm": settings, "model": model if isinstance(model, Mapping) else {"path": model}}
+
+
+def _whole(algorithm: type[Settings]) -> type[Config]:
+    return create_model("Config", __base__=Config, algorithm=(algorithm, ...))
 
 
 def algorithm_class(target: Any) -> type["Algorithm"]:

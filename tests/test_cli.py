@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import nemo_rl
 from nemo_rl import cli, console
+from nemo_rl.algorithms.settings import BY_CLASS
 from nemo_rl.config import ALGORITHMS, parse
 from nemo_rl.tasks import arithmetic, randomwalks
 
@@ -93,6 +94,27 @@ def test_a_mistake_gives_one_line_with_the_fix_and_starts_nothing(override, mess
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("algorithm=dpo model.path=x algorithm.bta=1", "Did you mean algorithm.beta?"),
+        ("algorithm=gkd model.path=x", "algorithm.teacher is required"),
+        ("algorithm=ppo", "model.path is required"),
+        ("model.path=x", "choose an algorithm"),
+    ],
+)
+def test_a_mistake_in_the_settings_is_found_without_lightning(overrides, message):
+    code = "import sys; sys.modules['pytorch_lightning'] = None; from nemo_rl import cli; cli.main()"
+    done = subprocess.run([sys.executable, "-c", code, "train", *overrides.split()], capture_output=True, check=False)
+    assert done.returncode == 1
+    assert message in done.stderr.decode()
+
+
+@pytest.mark.parametrize("name", BY_CLASS)
+def test_the_early_check_uses_each_algorithms_own_settings(name):
+    assert getattr(nemo_rl, name).Settings is BY_CLASS[name]
 
 
 def test_the_reward_example_learns_to_rank_walks_from_starts_that_it_never_saw():

@@ -6,25 +6,14 @@ loss = -log sigmoid(r_chosen - r_rejected - margin) + nll_weight * the cross-ent
 
 from typing import ClassVar
 
-from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from nemo_rl.algorithms.base import Algorithm
-from nemo_rl.algorithms.preference import Smoothing, logistic, standing
+from nemo_rl.algorithms.preference import logistic, standing
+from nemo_rl.algorithms.settings import CPOSettings, SimPOSettings
 from nemo_rl.batch import Batch
 from nemo_rl.policy import Output
 from nemo_rl.settings import Settings
-
-
-class CPOSettings(Settings):
-    beta: PositiveFloat = 0.1
-    """The scale of an answer's reward."""
-    margin: NonNegativeFloat = 0.0
-    """The lead that a chosen answer should have, in reward."""
-    nll_weight: NonNegativeFloat = 1.0
-    """Of the chosen answers' cross-entropy."""
-    label_smoothing: Smoothing = 0.0
-    """The chance that a pair's label is wrong."""
 
 
 class CPO(Algorithm):
@@ -48,12 +37,6 @@ class CPO(Algorithm):
         chosen, rejected = batch.sides(rewards)
         nll = -(batch["nll_share"] * batch.row_sum(output["logprobs"])).sum()
         return self.combine(batch, chosen - rejected, nll), standing(batch, rewards) | {"nll": nll}
-
-
-class SimPOSettings(CPOSettings):
-    beta: PositiveFloat = 2.0
-    margin: NonNegativeFloat = 1.0
-    nll_weight: NonNegativeFloat = 0.0
 
 
 class SimPO(CPO):

@@ -8,23 +8,12 @@ Label smoothing makes it conservative DPO: each label is taken to be wrong with 
 
 from typing import ClassVar
 
-from pydantic import PositiveFloat
 from torch import Tensor
 
-from nemo_rl.algorithms.preference import Referenced, Smoothing, logistic, standing
+from nemo_rl.algorithms.preference import Referenced, logistic, standing
+from nemo_rl.algorithms.settings import DPOSettings, IPOSettings
 from nemo_rl.batch import Batch
 from nemo_rl.policy import Output
-from nemo_rl.settings import Settings
-
-
-class IPOSettings(Settings):
-    beta: PositiveFloat = 0.1
-    """The larger, the nearer the policy stays to the starting model."""
-
-
-class DPOSettings(IPOSettings):
-    label_smoothing: Smoothing = 0.0
-    """The chance that a pair's label is wrong."""
 
 
 class DPO(Referenced):

@@ -12,27 +12,15 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
-from pydantic import PositiveFloat
 from torch import Tensor
 
 from nemo_rl.algorithms.base import CHOICE_STREAM, Algorithm
+from nemo_rl.algorithms.settings import GKDSettings
 from nemo_rl.batch import Batch, Episode
 from nemo_rl.data.rows import Reader, Row
 from nemo_rl.errors import UserError
 from nemo_rl.models.source import Source
 from nemo_rl.policy import Blueprint, Output, Teacher
-from nemo_rl.settings import Fraction, Location, Settings
-
-
-class GKDSettings(Settings):
-    teacher: Location
-    """A model with the student's tokenizer, of any family and size."""
-    beta: Fraction = 0.5
-    """0 is KL(teacher, student), which covers all that the teacher says; 1 is the reverse."""
-    student_share: Fraction = 0.5
-    """The chance that a step trains on the student's own replies. At 1, prompts are enough."""
-    temperature: PositiveFloat = 1.0
-    """Of both distributions in the divergence."""
 
 
 class GKD(Algorithm):

@@ -7,25 +7,17 @@ The paper averages within each reply first. Here every token of an update counts
 long wrong answer is not punished less for each token than a short one.
 """
 
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from nemo_rl.algorithms.online import OnlineAlgorithm, OnlineSettings, clipped_objective
+from nemo_rl.algorithms.online import OnlineAlgorithm, clipped_objective
+from nemo_rl.algorithms.settings import GRPOSettings
 from nemo_rl.batch import Batch
 from nemo_rl.policy import Output
 
 _MAX_LOG_RATIO = 20  # keeps e^d finite
-
-
-class GRPOSettings(OnlineSettings):
-    group_size: Annotated[int, Field(ge=2)] = 8
-    clip: PositiveFloat = 0.2
-    """Of the probability ratio, around 1."""
-    kl_weight: NonNegativeFloat = 0.04
-    """Of the KL term of the loss. 0 builds no reference."""
 
 
 class GRPO(OnlineAlgorithm):

@@ -12,42 +12,18 @@ set and fall on an episode's last token.
 """
 
 import math
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from nemo_rl import console
 from nemo_rl.algorithms.base import Algorithm
+from nemo_rl.algorithms.settings import ILQLSettings
 from nemo_rl.batch import Batch
 from nemo_rl.policy import Head, Output
-from nemo_rl.settings import Fraction, Settings
 
 _MAX_AWAC_WEIGHT = 100
-
-
-class ILQLSettings(Settings):
-    expectile: Annotated[float, Field(gt=0, lt=1)] = 0.7
-    """0.5 values the data's own policy; nearer 1, its best actions."""
-    gamma: Fraction = 0.99
-    """The discount for each token."""
-    cql_weight: NonNegativeFloat = 0.1
-    """Of the Q heads' cross-entropy."""
-    awac_weight: NonNegativeFloat = 1.0
-    """Of the model's cross-entropy."""
-    awac_beta: NonNegativeFloat = 0.0
-    """At 0 the model learns by plain imitation."""
-    q_heads: Annotated[int, Field(ge=1, le=2)] = 2
-    """1 or 2."""
-    head_width: PositiveInt | None = None
-    """By default twice the hidden size. A Q head and its target each have width x vocabulary weights."""
-    target_rate: Fraction = 0.001
-    """The share of the way that the targets move."""
-    target_every: PositiveInt = 5
-    """Steps between their moves."""
-    beta: float = 1.0
-    """The strength of steering. It plays no part in training."""
 
 
 class ILQL(Algorithm):

@@ -12,23 +12,13 @@ from itertools import groupby
 
 import numpy as np
 import torch
-from pydantic import PositiveFloat
 from torch import Tensor
 
 from nemo_rl import console
 from nemo_rl.algorithms.preference import Referenced
+from nemo_rl.algorithms.settings import KTOSettings
 from nemo_rl.batch import Batch, Episode
 from nemo_rl.policy import Output
-from nemo_rl.settings import Settings
-
-
-class KTOSettings(Settings):
-    beta: PositiveFloat = 0.1
-    """The larger, the nearer the policy stays to the starting model."""
-    desirable_weight: PositiveFloat = 1.0
-    """Of good answers. Times their count, it should be 1 to 1.33 of the same for bad ones."""
-    undesirable_weight: PositiveFloat = 1.0
-    """Of bad answers."""
 
 
 class KTO(Referenced):

@@ -5,28 +5,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
 from torch import Tensor
 
 from nemo_rl import console
 from nemo_rl.algorithms.base import Algorithm
+from nemo_rl.algorithms.settings import OnlineSettings
 from nemo_rl.batch import Batch, Episode
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
 from nemo_rl.experience import make_experience
 from nemo_rl.policy import Blueprint, Output
-from nemo_rl.settings import Settings
 
 _MOSTLY_CUT = 0.9
-
-
-class OnlineSettings(Settings):
-    group_size: PositiveInt = 1
-    """Replies to each prompt. They share it in decoding and in training."""
-    minibatches: PositiveInt = 1
-    """Parts of a step, fixed once; only their order is shuffled."""
-    epochs: PositiveInt = 1
-    """Passes over the minibatches."""
 
 
 class OnlineAlgorithm(Algorithm):

@@ -6,20 +6,14 @@
 The cross-entropy leaves out the prompt.
 """
 
-from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from nemo_rl.algorithms.cpo import CPO
 from nemo_rl.algorithms.preference import logistic
+from nemo_rl.algorithms.settings import ORPOSettings
 from nemo_rl.batch import Batch
-from nemo_rl.settings import Settings
 
 _LEAST_DOUBT = 1e-7  # fp32 rounds a likelier answer to certainty, whose odds are infinite
-
-
-class ORPOSettings(Settings):
-    beta: NonNegativeFloat = 0.1
-    """The weight of the odds ratio's term."""
 
 
 class ORPO(CPO):

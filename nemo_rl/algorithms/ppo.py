@@ -7,50 +7,16 @@
 A reply that is cut at the length limit ends its episode like any other.
 """
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from nemo_rl.algorithms.online import OnlineAlgorithm, OnlineSettings, clipped_objective
+from nemo_rl.algorithms.online import OnlineAlgorithm, clipped_objective
+from nemo_rl.algorithms.settings import PPOSettings
 from nemo_rl.batch import Batch
 from nemo_rl.policy import Blueprint, Head, Output
-from nemo_rl.settings import Fraction
-
-
-class PPOSettings(OnlineSettings):
-    minibatches: PositiveInt = 4
-    epochs: PositiveInt = 4
-    clip: PositiveFloat = 0.2
-    """Of the probability ratio, around 1."""
-    value_clip: PositiveFloat = 0.2
-    """Of a value, around the old one."""
-    value_weight: NonNegativeFloat = 1.0
-    """Of the value loss."""
-    entropy_weight: NonNegativeFloat = 0.0
-    """Of a bonus for entropy."""
-    gamma: Fraction = 1.0
-    """The discount for each token."""
-    gae_lambda: Fraction = 0.95
-    """Of the advantage estimates."""
-    whiten: bool = True
-    """Whitens the advantages over the whole step."""
-    kl_weight: NonNegativeFloat = 0.05
-    """Of the penalty on each token's reward. 0 builds no reference."""
-    kl_target: PositiveFloat | None = None
-    """Adapts that weight towards this `rollout/kl`."""
-    kl_horizon: PositiveInt = 10_000
-    """Replies over which it adapts."""
-    scale_rewards: bool = False
-    """Divides by the standard deviation of all rewards so far."""
-    reward_clip: PositiveFloat | None = 10.0
-    """Applied after scaling; `null` for none."""
-    critic: Literal["shared", "separate"] = "shared"
-    """`separate` trains a second copy of the model for values."""
-    head_width: PositiveInt | None = None
-    """Of the value head. By default twice the hidden size."""
 
 
 class PPO(OnlineAlgorithm):

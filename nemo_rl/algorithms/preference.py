@@ -1,10 +1,9 @@
 """What the algorithms that learn from preferences share."""
 
 from collections.abc import Sequence
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
@@ -12,8 +11,6 @@ from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.batch import Batch, Episode
 from nemo_rl.experience import make_experience
 from nemo_rl.policy import Blueprint
-
-Smoothing = Annotated[float, Field(ge=0, lt=0.5)]
 
 
 def logistic(margin: Tensor, smoothing: float = 0.0) -> Tensor:

@@ -10,21 +10,13 @@ from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
-from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from nemo_rl.algorithms.base import Algorithm
-from nemo_rl.algorithms.preference import Smoothing, logistic, standing
+from nemo_rl.algorithms.preference import logistic, standing
+from nemo_rl.algorithms.settings import RewardModelSettings
 from nemo_rl.batch import Batch, Episode
 from nemo_rl.policy import SCORE_HEAD, Blueprint, Output
-from nemo_rl.settings import Settings
-
-
-class RewardModelSettings(Settings):
-    center_weight: NonNegativeFloat = 0.0
-    """Of a pull of the scores towards a mean of zero."""
-    label_smoothing: Smoothing = 0.0
-    """The chance that a pair's label is wrong."""
 
 
 class Reward(Algorithm):

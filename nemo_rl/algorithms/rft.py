@@ -6,20 +6,14 @@ Unlike the paper, a reply must also beat the worst of its group, so a group that
 teaches nothing.
 """
 
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
-from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from nemo_rl.algorithms.online import OnlineAlgorithm, OnlineSettings
+from nemo_rl.algorithms.online import OnlineAlgorithm
+from nemo_rl.algorithms.settings import RFTSettings
 from nemo_rl.batch import Batch, Episode
 from nemo_rl.policy import Output
-
-
-class RFTSettings(OnlineSettings):
-    group_size: Annotated[int, Field(ge=2)] = 8
-    keep: PositiveInt = 1
-    """The best replies of a group that are imitated."""
 
 
 class RFT(OnlineAlgorithm):

@@ -1,5 +1,7 @@
 """The key/value cache: a slot of fixed length for each row being decoded."""
 
+import math
+import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,6 +20,14 @@ def token_bytes(stage: Stage) -> int:
     return 2 * len(stage.span) * stage.kv_heads * stage.architecture.head_size * stage.dtype.itemsize
 
 
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a CPU a page takes memory only once it is written, so replies that end early cost none for the rest."""
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
 class Cache:
     """The live rows fill the first slots, so attention reads them in place, with no gather."""
 
@@ -25,7 +35,7 @@ class Cache:
         a, self._device = stage.architecture, stage.topology.device
         self._flash, self._windows, self.length = stage.flash, stage.windows, length
         shape = (len(stage.span), 2, slots, length, stage.kv_heads, a.head_size)
-        self._data = torch.zeros(shape, dtype=stage.dtype, device=self._device)
+        self._data = _zeros(shape, stage.dtype, self._device)
         self._layers = [tuple(layer.flatten(1, 2)) for layer in self._data]  # keys, values: [slots * length, ...]
         self._starts = torch.arange(slots + 1, device=self._device) * length
         self._flash_starts = (torch.arange(slots + 1, dtype=torch.int32, device=self._device), self._starts.int())

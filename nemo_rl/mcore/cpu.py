@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
+
+from nemo_rl.mcore import gloo
 
 
 class _Overlay:
@@ -27,6 +30,7 @@ _TORCH = _Overlay(
     torch,
     zeros=_on_cpu(torch.zeros),
     tensor=_on_cpu(torch.tensor),
+    distributed=_Overlay(dist, all_reduce=gloo.all_reduce),
     cuda=_Overlay(
         torch.cuda,
         current_device=lambda: torch.device("cpu"),
@@ -35,13 +39,20 @@ _TORCH = _Overlay(
         is_current_stream_capturing=lambda: False,
     ),
 )
+_STAND_INS = {  # a name in Megatron's modules: what it has, and what a CPU gets
+    "torch": (torch, _TORCH),
+    "dist_all_gather_func": (dist.all_gather_into_tensor, gloo.all_gather),
+    "dist_reduce_scatter_func": (dist.reduce_scatter_tensor, gloo.reduce_scatter),
+}
 
 
 def adapt(device: torch.device) -> None:
-    """Give Megatron's modules, and no others, the `torch` that suits the device."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.core") and vars(module).get("torch") in (torch, _TORCH):
-            vars(module)["torch"] = _TORCH if device.type == "cpu" else torch
+    """Give Megatron's modules, and no others, the `torch` and the collectives that suit the device."""
+    modules = [vars(module) for name, module in list(sys.modules.items()) if name.startswith("megatron.core")]
+    for names in modules:
+        for name, choices in _STAND_INS.items():
+            if names.get(name) in choices:
+                names[name] = choices[device.type == "cpu"]
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from nemo_rl.mcore.linear import Product
 from nemo_rl.mcore.vocabulary import Vocabulary
 from nemo_rl.parameters import TARGET, followed, head_weights
 from nemo_rl.policy import Head
@@ -25,7 +26,7 @@ class _Network(nn.Module):
     def features(self, x: Tensor) -> Tensor:
         x = x.detach().float() if self.target else x
         x = tensor_parallel.copy_to_tensor_model_parallel_region(x, group=self._group)
-        local = linear(x, self.hidden_weight, self.hidden_bias).relu()
+        local = (Product.apply if x.is_cpu else linear)(x, self.hidden_weight, self.hidden_bias).relu()
         return tensor_parallel.gather_from_tensor_model_parallel_region(local, group=self._group)
 
     def scalar(self, x: Tensor) -> Tensor:

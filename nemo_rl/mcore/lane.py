@@ -78,9 +78,10 @@ class Lane:
         spans = [run.add(group[0].prompt) for group in groups]
         owners = [number for number, group in enumerate(groups) for _ in group]
         attend = self._cache.prefilling(run, [spans[owner] for owner in owners], len(self.rows))
-        x = self._forward(upload(run.tokens, device), upload(run.positions, device), attend)
+        ends = upload([span[-1] for span in spans], device) if self._topology.pipeline.last else None
+        x = self._forward(upload(run.tokens, device), upload(run.positions, device), attend, ends)
         if self._topology.pipeline.last:
-            logits = self._logits(x[upload([span[-1] for span in spans], device)])[upload(owners, device)]
+            logits = self._logits(x)[upload(owners, device)]
             streams, positions = upload([[row.stream for row in rows], [row.cached for row in rows]], device)
             self._record(*draw(logits, streams, positions, self._sampling))
         self.rows += rows
@@ -139,13 +140,13 @@ class Lane:
         self._drawn[0, : len(tokens)] = tokens  # exact in fp32 up to 16 million ids
         self._drawn[1, : len(tokens)] = logprobs
 
-    def _forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def _forward(self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None) -> Tensor:
         stage, pipeline = self._stage, self._topology.pipeline
         x = None
         if not pipeline.first:
             x = torch.empty(len(tokens), stage.architecture.hidden, dtype=stage.dtype, device=self._device)
             dist.recv(x, pipeline.peer(pipeline.rank - 1), pipeline.group)
-        x = stage.decode(x, tokens, positions, attend)
+        x = stage.decode(x, tokens, positions, attend, wanted)
         if not pipeline.last:
             self._sending = dist.isend(x, pipeline.peer(pipeline.rank + 1), pipeline.group), x
         return x

@@ -7,11 +7,12 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from nemo_rl.mcore import gloo
 from nemo_rl.mcore.kernels import add_product, affine
 from nemo_rl.models.weight import Weight
 
 
-class _Product(torch.autograd.Function):
+class Product(torch.autograd.Function):
     """A linear layer whose weight's gradient is added straight into Megatron's fp32 `main_grad`."""
 
     @staticmethod
@@ -71,7 +72,7 @@ class ColumnLinear(tensor_parallel.ColumnParallelLinear, _Adapted):
         if plain:
             output = affine(x, self.weight, self.bias)
         else:
-            output = _Product.apply(self._spread(x), self.weight, self.bias) if x.is_cpu else super().forward(x)[0]
+            output = Product.apply(self._spread(x), self.weight, self.bias) if x.is_cpu else super().forward(x)[0]
         if self.scale is None:
             return output
         low = linear(x, self.lora_A)
@@ -90,10 +91,10 @@ class RowLinear(tensor_parallel.RowParallelLinear, _Adapted):
             if self.scale is not None:
                 output = self._add_adapter(output, linear(x, self.lora_A))
             if self.tp_group.size() > 1:
-                torch.distributed.all_reduce(output, group=self.tp_group)
+                gloo.all_reduce(output, group=self.tp_group)
             return output
         if x.is_cpu:
-            output = self._sum(_Product.apply(x, self.weight, None))
+            output = self._sum(Product.apply(x, self.weight, None))
             output = output if self.bias is None else output + self.bias
         else:
             output = super().forward(x)[0]

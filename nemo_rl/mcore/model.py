@@ -139,13 +139,16 @@ class Stage(GPTModel):
         cos, sin = ((x if rotary.scale == 1 else x * rotary.scale).to(self.dtype) for x in (angles.cos(), angles.sin()))
         return Context(attend, (torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)), decoding)
 
-    def decode(self, x: Tensor | None, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """This stage's layers on `x` from the stage before, or on the tokens' embeddings."""
+    def decode(
+        self, x: Tensor | None, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None
+    ) -> Tensor:
+        """This stage's layers on `x` from the stage before, or on the tokens' embeddings. Gives the `wanted` rows."""
         x = self._embed(tokens, positions) if x is None else x
         context = self._context(attend, positions, decoding=True)
-        for layer in self.decoder.layers:
+        *layers, last = self.decoder.layers
+        for layer in layers:
             x = layer(x, context)
-        return x
+        return last(x, context, wanted)
 
     def forward(self, pack: Pack) -> Tensor | dict[str, Tensor]:
         """Hidden states [T, 1, hidden] for the next stage; on the last, one number of each kind a state."""

@@ -1,0 +1,165 @@
+"""Each algorithm's settings. They stand apart from it so that a mistake is found before Lightning has loaded."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from nemo_rl.settings import Fraction, Location, Settings
+
+Smoothing = Annotated[float, Field(ge=0, lt=0.5)]
+
+
+class RewardModelSettings(Settings):
+    center_weight: NonNegativeFloat = 0.0
+    """Of a pull of the scores towards a mean of zero."""
+    label_smoothing: Smoothing = 0.0
+    """The chance that a pair's label is wrong."""
+
+
+class IPOSettings(Settings):
+    beta: PositiveFloat = 0.1
+    """The larger, the nearer the policy stays to the starting model."""
+
+
+class DPOSettings(IPOSettings):
+    label_smoothing: Smoothing = 0.0
+    """The chance that a pair's label is wrong."""
+
+
+class CPOSettings(Settings):
+    beta: PositiveFloat = 0.1
+    """The scale of an answer's reward."""
+    margin: NonNegativeFloat = 0.0
+    """The lead that a chosen answer should have, in reward."""
+    nll_weight: NonNegativeFloat = 1.0
+    """Of the chosen answers' cross-entropy."""
+    label_smoothing: Smoothing = 0.0
+    """The chance that a pair's label is wrong."""
+
+
+class SimPOSettings(CPOSettings):
+    beta: PositiveFloat = 2.0
+    margin: NonNegativeFloat = 1.0
+    nll_weight: NonNegativeFloat = 0.0
+
+
+class ORPOSettings(Settings):
+    beta: NonNegativeFloat = 0.1
+    """The weight of the odds ratio's term."""
+
+
+class KTOSettings(Settings):
+    beta: PositiveFloat = 0.1
+    """The larger, the nearer the policy stays to the starting model."""
+    desirable_weight: PositiveFloat = 1.0
+    """Of good answers. Times their count, it should be 1 to 1.33 of the same for bad ones."""
+    undesirable_weight: PositiveFloat = 1.0
+    """Of bad answers."""
+
+
+class GKDSettings(Settings):
+    teacher: Location
+    """A model with the student's tokenizer, of any family and size."""
+    beta: Fraction = 0.5
+    """0 is KL(teacher, student), which covers all that the teacher says; 1 is the reverse."""
+    student_share: Fraction = 0.5
+    """The chance that a step trains on the student's own replies. At 1, prompts are enough."""
+    temperature: PositiveFloat = 1.0
+    """Of both distributions in the divergence."""
+
+
+class ILQLSettings(Settings):
+    expectile: Annotated[float, Field(gt=0, lt=1)] = 0.7
+    """0.5 values the data's own policy; nearer 1, its best actions."""
+    gamma: Fraction = 0.99
+    """The discount for each token."""
+    cql_weight: NonNegativeFloat = 0.1
+    """Of the Q heads' cross-entropy."""
+    awac_weight: NonNegativeFloat = 1.0
+    """Of the model's cross-entropy."""
+    awac_beta: NonNegativeFloat = 0.0
+    """At 0 the model learns by plain imitation."""
+    q_heads: Annotated[int, Field(ge=1, le=2)] = 2
+    """1 or 2."""
+    head_width: PositiveInt | None = None
+    """By default twice the hidden size. A Q head and its target each have width x vocabulary weights."""
+    target_rate: Fraction = 0.001
+    """The share of the way that the targets move."""
+    target_every: PositiveInt = 5
+    """Steps between their moves."""
+    beta: float = 1.0
+    """The strength of steering. It plays no part in training."""
+
+
+class OnlineSettings(Settings):
+    group_size: PositiveInt = 1
+    """Replies to each prompt. They share it in decoding and in training."""
+    minibatches: PositiveInt = 1
+    """Parts of a step, fixed once; only their order is shuffled."""
+    epochs: PositiveInt = 1
+    """Passes over the minibatches."""
+
+
+class PPOSettings(OnlineSettings):
+    minibatches: PositiveInt = 4
+    epochs: PositiveInt = 4
+    clip: PositiveFloat = 0.2
+    """Of the probability ratio, around 1."""
+    value_clip: PositiveFloat = 0.2
+    """Of a value, around the old one."""
+    value_weight: NonNegativeFloat = 1.0
+    """Of the value loss."""
+    entropy_weight: NonNegativeFloat = 0.0
+    """Of a bonus for entropy."""
+    gamma: Fraction = 1.0
+    """The discount for each token."""
+    gae_lambda: Fraction = 0.95
+    """Of the advantage estimates."""
+    whiten: bool = True
+    """Whitens the advantages over the whole step."""
+    kl_weight: NonNegativeFloat = 0.05
+    """Of the penalty on each token's reward. 0 builds no reference."""
+    kl_target: PositiveFloat | None = None
+    """Adapts that weight towards this `rollout/kl`."""
+    kl_horizon: PositiveInt = 10_000
+    """Replies over which it adapts."""
+    scale_rewards: bool = False
+    """Divides by the standard deviation of all rewards so far."""
+    reward_clip: PositiveFloat | None = 10.0
+    """Applied after scaling; `null` for none."""
+    critic: Literal["shared", "separate"] = "shared"
+    """`separate` trains a second copy of the model for values."""
+    head_width: PositiveInt | None = None
+    """Of the value head. By default twice the hidden size."""
+
+
+class GRPOSettings(OnlineSettings):
+    group_size: Annotated[int, Field(ge=2)] = 8
+    clip: PositiveFloat = 0.2
+    """Of the probability ratio, around 1."""
+    kl_weight: NonNegativeFloat = 0.04
+    """Of the KL term of the loss. 0 builds no reference."""
+
+
+class RFTSettings(OnlineSettings):
+    group_size: Annotated[int, Field(ge=2)] = 8
+    keep: PositiveInt = 1
+    """The best replies of a group that are imitated."""
+
+
+BY_CLASS: dict[str, type[Settings]] = {
+    "ILQL": ILQLSettings,
+    "PPO": PPOSettings,
+    "GRPO": GRPOSettings,
+    "RLOO": GRPOSettings,
+    "RFT": RFTSettings,
+    "SFT": Settings,
+    "Reward": RewardModelSettings,
+    "DPO": DPOSettings,
+    "IPO": IPOSettings,
+    "CPO": CPOSettings,
+    "SimPO": SimPOSettings,
+    "ORPO": ORPOSettings,
+    "KTO": KTOSettings,
+    "GKD": GKDSettings,
+}
