@@ -1,9 +1,9 @@
 """Measure this package beside its peers, and write results.md, results.json, chart.png and chart.svg.
 
 Needs Linux and matplotlib, and trl and peft for the peer. Nothing is downloaded. Each side is a process with one
-thread, timed from the end of a short first step. The sides are `ours`, `same` (ours with NEMO_RL_ONEDNN=0, so with the
-peer's matrix library; on a CPU only) and `peer`. The sections are `steps`, which is all workloads, and `ranks`,
-`scale`, `startup`, `walks` and `operators`.
+thread, timed after a short step and a full one. The sides are `ours`, `same` (ours with the peer's matrix library and
+allocator; on a CPU only) and `peer`. The sections are `steps`, which is all workloads, and `ranks`, `scale`,
+`startup`, `walks` and `operators`.
 
 The file for --outside holds the measurements of a peer that cannot run in this environment:
 
@@ -110,7 +110,7 @@ def _measure(name: str, bench: Bench, options: argparse.Namespace, results: dict
             rows.extend(SECTIONS[name](bench))
         return
     work = WORKLOADS[bench.device][name]
-    job = bench.job(name, replace(work, steps=options.steps or (1 if bench.device == "cpu" else 3)))
+    job = bench.job(name, replace(work, steps=1 + (options.steps or (1 if bench.device == "cpu" else 3))))
     row = results["steps"].setdefault(name, {})
     row["about"] = job.work.about
     for side in steps.SIDES:

@@ -36,9 +36,14 @@ def _evaluate(job: Job, name: str, rows: list[dict], *overrides: str) -> dict:
 
 
 def ranks(bench: Bench) -> Iterator[dict]:
-    shape = "llama-quarter" if bench.device == "cpu" else "llama-1b"
-    training = bench.job("ranks-sft", Workload(shape, "sft", [1] * 16, spread(15, 127, 16), steps=2))
-    decoding = bench.job("ranks-decode", Workload(shape, "decode", spread(8, 24, 64), (), 1, 32, 1 / 32))
+    for size, on_cpu, rows, replies in (("small", "llama-quarter", 16, 64), ("large", "llama-half", 32, 256)):
+        shape = on_cpu if bench.device == "cpu" else "llama-1b"
+        training = bench.job(f"{size}-sft", Workload(shape, "sft", [1] * rows, spread(15, 127, rows), steps=3))
+        decoding = bench.job(f"{size}-decode", Workload(shape, "decode", spread(8, 24, replies), (), 1, 32, 1 / 32))
+        yield from ({"Work": size} | row for row in _layouts(training, decoding))
+
+
+def _layouts(training: Job, decoding: Job) -> Iterator[dict]:
     alone = None
     for name, layout in {"one rank": "dp", "DP2": "dp", "TP2": "tp2", "PP2": "pp2"}.items():
         overrides = [f"parallel={layout}", f"trainer.devices={2 if alone else 1}"]

@@ -8,7 +8,7 @@ from floor import needed_flop
 from processes import OURS, script, settings, watch
 from workloads import Job, read_rows
 
-SIDES = ("ours", "same", "peer")  # `same` is ours with the peer's matrix library
+SIDES = ("ours", "same", "peer")  # `same` is ours with the peer's matrix library and allocator
 
 
 def _peer(job: Job) -> str | None:
@@ -31,14 +31,14 @@ def measure(job: Job, side: str, overrides: Sequence[str] = ()) -> dict | None:
         command = [*OURS, "train", *settings(job), *overrides, f"run.dir={run}"]
     env = {"BENCHMARK_REPLIES": record} | ({"NEMO_RL_ONEDNN": 0, "NEMO_RL_KEEP_HEAP": 0} if side == "same" else {})
     lines = watch(command, run, lambda line: line["step"] > work.steps, job.device, **env)
-    first, *timed = (line for line in lines if line["step"])
-    result = {"seconds": (timed[-1]["at"] - first["at"]) / work.steps, "peak_gib": timed[-1]["peak"]}
+    first, second, *timed = (line for line in lines if line["step"])
+    result = {"seconds": (timed[-1]["at"] - second["at"]) / len(timed), "peak_gib": timed[-1]["peak"]}
     result["profile"] = {
         key.removeprefix("time/"): statistics.mean(line.get(key, 0) for line in timed)
         for key in timed[0]
         if key.startswith("time/")
     }
-    sampled = [list(map(len, line["replies"])) for line in read_rows(record) if 1 < line["step"] <= work.steps + 1]
+    sampled = [list(map(len, line["replies"])) for line in read_rows(record) if 2 < line["step"] <= work.steps + 1]
     answers = sampled or [line.get("lengths", work.answers) for line in timed]
     if all(answers):
         result["gflop"] = statistics.mean(needed_flop(work, lengths) for lengths in answers) / 1e9
@@ -46,5 +46,5 @@ def measure(job: Job, side: str, overrides: Sequence[str] = ()) -> dict | None:
         result |= {"greedy": first["greedy"], "longest": statistics.mean(map(max, answers))}
     else:
         result |= {"loss": first["train/loss"], "grad_norm": first["train/grad_norm"]}
-        result["second_loss"] = timed[0]["train/loss"]
+        result["second_loss"] = second["train/loss"]
     return result | ({"name": _peer(job)} if side == "peer" else {})

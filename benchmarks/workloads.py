@@ -27,7 +27,7 @@ class Workload:
     replies: int = 0  # sampled for each prompt
     max_new_tokens: int = 0
     eos_share: float = 0
-    steps: int = 1  # timed, after one that warms up
+    steps: int = 2  # of full size, after a short one. The first grows the heap, and is not timed
     settings: dict = field(default_factory=dict)  # ours, under `algorithm`
     unfrozen: int | None = None
     lora_rank: int = 0
@@ -105,7 +105,7 @@ WORKLOADS = {
 
 
 def step_rows(work: Workload, step: int) -> list[dict]:
-    """The first step's rows are short: it is not timed, and is there to warm up and to compare losses."""
+    """The first step's rows are short: it is not timed, and is there to compare losses."""
     rng, work = random.Random(step), work.shrunk() if step == 1 else work
     answers = iter(shapes.text(rng, length - 1) for length in work.answers)
     rows = []
