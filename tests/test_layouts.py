@@ -57,10 +57,10 @@ def test_training_equals_the_dense_version(layout, name, trained, expected):
     assert_matches(trained(name, layout), expected(name))
 
 
-@pytest.mark.parametrize("name", ["ilql_tied", "grpo_small_cache", "gkd"])
+@pytest.mark.parametrize("name", ["ilql_tied", "ilql_lora_recomputed", "grpo_small_cache", "grpo_lora", "gkd"])
 def test_the_products_that_only_large_models_use_give_the_same(name, models, expected, tmp_path, monkeypatch):
     monkeypatch.setattr("nemo_rl.mcore.kernels._ONEDNN_WEIGHTS", 0)
-    monkeypatch.setattr("nemo_rl.mcore.kernels._ONEDNN_ROWS", 20)
+    monkeypatch.setattr("nemo_rl.mcore.kernels._ONEDNN_PART", 600)
     monkeypatch.setattr("nemo_rl.mcore.vocabulary._CPU_TILE", 12)
     monkeypatch.setattr("nemo_rl.mcore.blocked._PAIRS", 8)
     monkeypatch.setattr("nemo_rl.mcore.blocked._QUERIES", 3)

@@ -31,11 +31,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        heads = key.shape[1]
-        queries, keys, values = (
-            _by_head(query * query.shape[2] ** -0.5, heads),
-            *(_by_head(x, heads) for x in (key, value)),
-        )
+        queries, keys, values = (_by_head(x, key.shape[1]) for x in (query * query.shape[2] ** -0.5, key, value))
         ctx.save_for_backward(queries, keys, values)
         ctx.length, output = len(query), torch.empty_like(queries)
         for head, rows, seen, chances in _blocks(queries, keys, len(query)):

@@ -65,7 +65,7 @@ def _compare(
     for tile in vocabulary.tiles(x):
         pair = [vocabulary.tile_logits(*model, tile) for model in models]
         tiles.append(pair if temperature == 1 else [z.div_(temperature) for z in pair])
-        found.append(torch.stack([_normalizer(z) for z in pair]))
+        found.append(torch.stack([_normalizer(z) for z in tiles[-1]]))
     normalizers = ranks.joined(torch.stack(found)).logsumexp(0)
     sums = torch.zeros_like(normalizers)
     for student, teacher in tiles:

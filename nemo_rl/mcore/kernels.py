@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 _ONEDNN = torch.backends.mkldnn.is_available() and os.environ.get("NEMO_RL_ONEDNN") != "0"
-_ONEDNN_ROWS = 512  # of a result, which stay in the cache until they are added up
+_ONEDNN_PART = 1 << 21  # elements of a result that are made before they are added up
 _ONEDNN_WEIGHTS = 1 << 17  # with fewer, preparing a kernel for each new shape costs more than it saves
 
 
@@ -25,7 +25,7 @@ def compiled_extension(name: str, device: torch.device) -> bool:
         return False
 
 
-def _onednn(weight: Tensor) -> bool:
+def takes_onednn(weight: Tensor) -> bool:
     return _ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _ONEDNN_WEIGHTS
 
 
@@ -34,10 +34,12 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
     PyTorch gives fp32 on a CPU to its BLAS, which oneDNN outruns on a few rows, and on AMD's CPUs on any.
     """
-    if _onednn(weight) and 8 < len(x) <= 48 and bias is None and weight.is_contiguous():
-        # It copies the second operand into a layout of its own, which on a few rows costs more than the product.
-        return _product(weight, x).T.contiguous()
-    return _product(x, weight, bias) if _onednn(weight) else linear(x, weight, bias)
+    if not takes_onednn(weight):
+        return linear(x, weight, bias)
+    if len(x) <= 64 and (spare := -len(x) % 16) < 8 and bias is None and weight.is_contiguous():
+        # It copies the second operand into blocks of 16 rows, which for the weights would cost more than the product.
+        return _product(weight, pad(x, (0, 0, 0, spare)))[:, : len(x)].T.contiguous()
+    return _product(x, weight, bias)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -60,10 +62,10 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, where `total` is fp32, with no temporary of its size."""
     if left.dtype != torch.float32 and left.device.type == "cuda":
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-    elif left.dtype == torch.float32 and _onednn(total):
-        for part, factor in zip(total.split(_ONEDNN_ROWS), left.split(_ONEDNN_ROWS), strict=True):
-            dense = factor.T.contiguous().T  # which PyTorch transposes in cached blocks
-            part.add_(product(dense, right))
+    elif left.dtype == torch.float32 and takes_onednn(total):
+        rows = max(1, _ONEDNN_PART // total.shape[1])
+        for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+            part.add_(product(factor.T.contiguous().T, right))  # PyTorch transposes a dense matrix in cached blocks
     else:
         total.addmm_(left.float(), right.float())
 

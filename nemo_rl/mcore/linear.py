@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from nemo_rl.mcore import gloo
-from nemo_rl.mcore.kernels import add_product, affine
+from nemo_rl.mcore.kernels import add_product, affine, product, takes_onednn
 from nemo_rl.models.weight import Weight
 
 
@@ -27,6 +27,21 @@ class Product(torch.autograd.Function):
         if for_weight:
             add_product(ctx.weight.main_grad, grad.T, x)
         return affine(grad, ctx.weight.T) if for_x else None, None, grad.sum(0) if for_bias else None
+
+
+class _Thin(torch.autograd.Function):
+    """An adapter's product through oneDNN, which must copy a transposed first operand, so that is the thinner one."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return product(x, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
+        x, weight = ctx.saved_tensors
+        for_weight = product(grad.T, x) if len(weight) < x.shape[1] else product(x.T, grad).T
+        return product(grad, weight) if ctx.needs_input_grad[0] else None, for_weight
 
 
 class _Adapted(nn.Module):
@@ -51,10 +66,16 @@ class _Adapted(nn.Module):
             self.register_parameter(name, matrix)
 
     def _add_adapter(self, output: Tensor, low: Tensor) -> Tensor:
+        assert self.scale is not None
         up = self.lora_B
         if len(self._blocks) > 1:
             up = torch.block_diag(*up.split(self._blocks))
-        return torch.addmm(output, low, up.T, alpha=self.scale or 0)
+        if takes_onednn(self.weight):
+            return torch.add(output, _Thin.apply(low, up), alpha=self.scale)
+        return torch.addmm(output, low, up.T, alpha=self.scale)
+
+    def _low(self, x: Tensor) -> Tensor:
+        return (_Thin.apply if takes_onednn(self.weight) else linear)(x, self.lora_A)
 
     def _exchange(self, x: Tensor, plain: Any, sequence: Any) -> Tensor:
         if self.tp_group.size() == 1:
@@ -75,7 +96,7 @@ class ColumnLinear(tensor_parallel.ColumnParallelLinear, _Adapted):
             output = Product.apply(self._spread(x), self.weight, self.bias) if x.is_cpu else super().forward(x)[0]
         if self.scale is None:
             return output
-        low = linear(x, self.lora_A)
+        low = self._low(x)
         return self._add_adapter(output, low if plain else self._spread(low))
 
     def _spread(self, x: Tensor) -> Tensor:
@@ -89,7 +110,7 @@ class RowLinear(tensor_parallel.RowParallelLinear, _Adapted):
             # The ranks' outputs are summed, so one of them adds the bias, and each its share of the adapter.
             output = affine(x, self.weight, None if self.tp_group.rank() else self.bias)
             if self.scale is not None:
-                output = self._add_adapter(output, linear(x, self.lora_A))
+                output = self._add_adapter(output, self._low(x))
             if self.tp_group.size() > 1:
                 gloo.all_reduce(output, group=self.tp_group)
             return output
@@ -98,7 +119,7 @@ class RowLinear(tensor_parallel.RowParallelLinear, _Adapted):
             output = output if self.bias is None else output + self.bias
         else:
             output = super().forward(x)[0]
-        return output if self.scale is None else self._add_adapter(output, self._sum(linear(x, self.lora_A)))
+        return output if self.scale is None else self._add_adapter(output, self._sum(self._low(x)))
 
     def _sum(self, x: Tensor) -> Tensor:
         t = tensor_parallel

@@ -76,7 +76,7 @@ class Norm(nn.Module):
             return fused_layer_norm_affine(x, self.weight, self.bias, self._shape, self._eps)
         if not self._rms:
             return torch.layer_norm(x, self._shape, self.weight, self.bias, self._eps)
-        if x.is_cpu and x.dtype == torch.float32 and torch.is_grad_enabled():
+        if x.is_cpu and x.dtype == torch.float32:
             return _RMSNorm.apply(x, self.weight, self._eps)
         return torch.rms_norm(x, self._shape, self.weight, self._eps)
 

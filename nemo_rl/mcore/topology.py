@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from nemo_rl.mcore import cpu
+from nemo_rl.mcore import cpu, gloo
 from nemo_rl.policy import Item, Result
 
 # Ranks wait here while one reads data or writes an export. A dead rank is noticed by other means.
@@ -44,7 +44,10 @@ class Axis:
         if self.size == 1:
             return x
         every = x.new_empty(self.size * len(x), *x.shape[1:])
-        dist.all_gather(list(every.chunk(self.size)), x.contiguous(), group=self.group)
+        if x.is_cpu:
+            gloo.all_gather(every, x.contiguous(), self.group)
+        else:
+            dist.all_gather(list(every.chunk(self.size)), x.contiguous(), group=self.group)
         return every
 
 

@@ -155,14 +155,14 @@ class _Reduce(torch.autograd.Function):
         rows = torch.stack([normalizer, mean, picked, normal, spread], 1)
         grad_x = torch.zeros_like(x, dtype=torch.float32)
         for chunk in vocabulary.chunks(x):
-            states, total = x[chunk], grad_x[chunk]
+            states = x[chunk]
             for tile in vocabulary.tiles(x):
                 logits = ctx.kept.pop((chunk.start, tile.start), None)
                 if logits is None:
                     logits = vocabulary.tile_logits(states, weight, tile)
                 offsets, tokens = None if bias is None else bias[tile], local[chunk] - tile.start
                 grad = _gradient(logits, offsets, ctx.scale, tokens, rows[chunk], grads[2] is not None, x.dtype)
-                total += vocabulary.backward(grad, states, weight, tile)
+                grad_x[chunk].add_(vocabulary.backward(grad, states, weight, tile))
                 if bias is not None and bias.requires_grad:
                     bias.main_grad[tile] += grad.sum(0, dtype=torch.float32)
         return grad_x.to(x.dtype), *[None] * 7

@@ -148,7 +148,7 @@ class Estimate:
         layers = len(range(max(span.start, frozen), span.stop))
         stream = a.hidden / (layout.tensor if layout.sequence else 1)
         attention = (4 * a.heads + 4 * a.kv_heads) * a.head_size
-        layer = 4 * stream + (attention + (4 if a.gated else 2) * a.ffn) / layout.tensor
+        layer = 4 * stream + (attention + (2 + a.gated) * a.ffn) / layout.tensor
         held = layers * stream if layout.recompute else layers * layer
         waiting = min(layout.pipeline - stage, self.micro_batches)  # micro-batches between their two passes
         total = self._itemsize * tokens * (waiting * held + (1 + layout.recompute) * layer)
