@@ -67,10 +67,13 @@ def _tenfold(what: str, count: int, seconds: list[float], lines: list[dict]) -> 
 
 
 def scale(bench: Bench) -> Iterator[dict]:
-    rows, prompts, count = (200, 10, 3) if bench.smoke else (20_000, 500, 40)
-    job = bench.job("scale", Workload("tiny-llama", "sft", [8] * 8, spread(8, 40, 8), steps=10 * count))
+    rows, prompts, count = (200, 10, 3) if bench.smoke else (20_000, 1100, 40)  # the prompts fill every slot
+    job = bench.job("scale", Workload("shallow", "sft", [8] * 4, [32] * 4, steps=10 * count))
     rng, run = random.Random(0), job.folder / "steps"
-    lines = watch([*OURS, "train", *settings(job), f"run.dir={run}"], run, lambda x: x["step"] > 10 * count, job.device)
+    uneven = [{"prompt": text(rng, 8), "completion": text(rng, rng.randrange(8, 160))} for _ in range(50 * count)]
+    data = f"data.train={append_rows(job.folder / 'uneven.jsonl', uneven)}"  # so that every step has new shapes
+    command = [*OURS, "train", *settings(job), data, f"run.dir={run}"]
+    lines = watch(command, run, lambda line: line["step"] > 10 * count, job.device)
     ends = [lines[count], lines[-1]]
     yield _tenfold("steps", count, [line["at"] - lines[0]["at"] for line in ends], ends)
 

@@ -40,6 +40,7 @@ SHAPES = {
     "llama-quarter": _llama(32064, 512, 2048, 16, 8, 2),  # Llama-3.2-1B's proportions at a quarter of its width
     "llama-half": _llama(32064, 1024, 4096, 8, 16, 4),  # and at half its width and depth
     "narrow": _llama(1024, 64, 128, 24, 4, 2),
+    "shallow": _llama(1024, 512, 1024, 2, 8, 2),
     "tiny-llama": _llama(1024, 64, 128, 2, 4, 2),
     "tiny-gpt2": _GPT2 | {"vocab_size": 1024, "n_embd": 64, "n_layer": 3, "n_head": 4},
 }

@@ -15,6 +15,10 @@ _ONEDNN = torch.backends.mkldnn.is_available() and os.environ.get("NEMO_RL_ONEDN
 _ONEDNN_PART = 1 << 21  # elements of a result that are made before they are added up
 _ONEDNN_WEIGHTS = 1 << 17  # with fewer, preparing a kernel for each new shape costs more than it saves
 
+# oneDNN and PyTorch's wrapper of it each keep 1,024 kernels of half a MiB, and every micro-batch has new shapes.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY") if _ONEDNN else ():
+    os.environ.setdefault(_cache, "64")
+
 
 @cache
 def compiled_extension(name: str, device: torch.device) -> bool:

@@ -1,0 +1,68 @@
+"""The CPU's own products and exchanges, against PyTorch's."""
+
+import subprocess
+import sys
+
+import commands
+import pytest
+import torch
+
+from nemo_rl.mcore import gloo, kernels
+
+
+@pytest.mark.parametrize("rows", [1, 8, 9, 16, 27, 40, 64, 65])
+def test_a_large_linear_on_any_number_of_rows(rows):
+    torch.manual_seed(rows)
+    x, weight = torch.randn(rows, 256), torch.randn(520, 256) / 16
+    torch.testing.assert_close(kernels.affine(x, weight), (x.double() @ weight.double().T).float())
+
+
+_SHAPES = """
+import resource, torch
+from nemo_rl.mcore.kernels import affine
+weight, peaks = torch.zeros(512, 256), []
+for rows in range(700, 100, -1):
+    affine(torch.zeros(rows, 256), weight)
+    peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+print(peaks[-1] - peaks[100])
+"""
+
+
+def test_memory_does_not_grow_with_the_lengths_seen():
+    assert int(subprocess.check_output([sys.executable, "-c", _SHAPES])) < 20 << 10  # KiB
+
+
+_EXCHANGES = """
+import torch, torch.distributed as dist
+from importlib.util import module_from_spec, spec_from_file_location
+import sys
+spec = spec_from_file_location("gloo", sys.argv[1])  # alone, so that no rank waits for Megatron's import
+spec.loader.exec_module(gloo := module_from_spec(spec))
+dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=int(sys.argv[3]), world_size=3)
+gloo._PIECE = 12
+for group in (dist.new_group([0]), dist.new_group([0, 2]), dist.group.WORLD):
+    for length in (1, 4, 12, 29) if dist.get_rank(group) >= 0 else ():
+        size, rank = group.size(), group.rank()
+        every = torch.randn(size, size, length, generator=torch.Generator().manual_seed(length))
+        summed = every[rank, 0].clone()
+        gloo.all_reduce(summed, group=group)
+        torch.testing.assert_close(summed, every[:, 0].sum(0))
+        copies = [torch.empty_like(summed) for _ in range(size)]
+        dist.all_gather(copies, summed, group)
+        assert all(torch.equal(copy, summed) for copy in copies)
+        buffer = every[rank].clone()  # in place, as Megatron calls them
+        gloo.reduce_scatter(buffer[rank], buffer.view(-1), group=group)
+        gloo.all_gather(buffer.view(-1), buffer[rank], group)
+        torch.testing.assert_close(buffer, every.sum(0))
+dist.barrier()
+"""
+
+
+def test_direct_exchanges_give_the_sums_in_any_number_of_pieces(tmp_path):
+    command, log = [sys.executable, "-c", _EXCHANGES, gloo.__file__, tmp_path / "store"], tmp_path / "log"
+    ranks = [commands.start([*command, str(rank)], log) for rank in range(3)]
+    try:
+        assert [rank.wait(120) for rank in ranks] == [0] * 3, log.read_text()
+    finally:
+        for rank in ranks:
+            rank.kill()
