@@ -36,6 +36,13 @@ def _offline(name, **algorithm):
     return _OFFLINE | {"name": name, "algorithm": algorithm} | ({"eval": tiny.answered(3)} if name == "reward" else {})
 
 
+def _system(base):
+    """All prompts start alike, and one is no more than that start."""
+    prompts = ["abcdefghijklmnopq" + prompt[: n % 4] for n, prompt in enumerate(tiny.prompts(12))]
+    rows = [row | {"prompt": prompt} for row, prompt in zip(tiny.answered(), prompts, strict=True)]
+    return {"train": rows if base is _OFFLINE else prompts, "eval": prompts[:4], "batch": {"max_tokens": 200}}
+
+
 _GKD = _offline("gkd", teacher="teacher", beta=0.3, student_share=0.5, temperature=1.5)
 
 # Name: the algorithm, the model, and what differs.
@@ -54,6 +61,8 @@ CASES = {
     "rloo": (_GRPO, "gpt2", {"name": "rloo", "algorithm": {"kl_weight": 0.0}}),
     "rft": (_ONLINE, "llama", {"name": "rft", "algorithm": _GROUPS}),
     "grpo_reward_model": (_GRPO, "stablelm", {"reward": {"model": "scorer"}}),
+    "grpo_system_prompt": (_GRPO, "mistral", _system(_GRPO)),
+    "sft_system_prompt": (_offline("sft"), "gpt2", _system(_OFFLINE)),
     "sft": (_offline("sft"), "qwen3", {}),
     "reward": (_offline("reward", center_weight=0.1, label_smoothing=0.1), "llama_tied", {}),
     "dpo": (_offline("dpo", beta=0.5, label_smoothing=0.2), "mistral", {}),

@@ -12,7 +12,8 @@ SEEDS = range(25)
 
 
 def random_episodes(rng):
-    prompts = [rng.integers(0, 50, rng.integers(1, 30)) for _ in range(rng.integers(1, 6))]
+    system = rng.integers(0, 50, rng.choice([1, 40]))
+    prompts = [np.r_[system, rng.integers(0, 50, rng.choice([0, rng.integers(30)]))] for _ in range(rng.integers(1, 6))]
     episodes = []
     for _ in range(rng.integers(1, 30)):
         episode = Episode.of(prompts[rng.integers(len(prompts))], rng.integers(0, 50, rng.integers(1, 40)))
@@ -33,9 +34,11 @@ def test_each_state_sees_its_own_history_and_nothing_else(seed):
         (segment,) = (s for s in run.segments if state in s.tokens)
         seen = [*segment.prefix, *range(segment.tokens.start, state + 1)]
         assert (tokens[seen].tolist(), positions[seen].tolist()) == (history, list(range(len(history))))
-    needed = sum(map(len, {tuple(e.prompt) for e in episodes})) + sum(
-        len(e.tokens) - len(e.prompt) - 1 for e in episodes
-    )
+    prompts = list({tuple(e.prompt) for e in episodes})
+    needed = sum(map(len, prompts)) + sum(len(e.tokens) - len(e.prompt) - 1 for e in episodes)
+    common = max(n for n in range(min(map(len, prompts)) + 1) if len({prompt[:n] for prompt in prompts}) == 1)
+    if common >= 16 and 10 * common * (len(prompts) - 1) >= needed:
+        needed -= common * (len(prompts) - 1)
     assert run.length == -(-needed // multiple) * multiple
 
 
@@ -56,7 +59,7 @@ def test_a_plan_has_each_episode_once_within_the_budget(seed):
 def test_a_pair_stays_together_and_in_order_even_with_more_ranks_than_rows(seed):
     rng, episodes = np.random.default_rng(seed), []
     for row in range(rng.integers(1, 12)):
-        prompt = [rng.integers(3)] * 4
+        prompt = [*[7] * (seed % 2 * 20), *[rng.integers(3)] * 4]
         episodes += [Episode.of(prompt, np.ones(rng.integers(1, 30)), row=row, rival=rival) for rival in (False, True)]
     budget, replicas, stages = (int(rng.integers(1, high)) for high in (200, 16, 4))
     made = packing.plan(episodes, budget, replicas, stages)

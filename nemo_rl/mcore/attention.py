@@ -144,7 +144,7 @@ def _padded(rows: list[np.ndarray]) -> np.ndarray:
 def _mask(bucket: list[Segment], keys: int, window: int | None, device: torch.device) -> Tensor | None:
     """SDPA's own causal mask aligns with the first key, which is wrong after a prefix."""
     (window,) = binding([window], keys)
-    if not (window or any(segment.prefix for segment in bucket)):
+    if not (window or any(len(segment.prefix) for segment in bucket)):
         return None
     # A query of the padding stands where the last real one does, so that its window is never empty.
     places = upload(_padded([np.arange(len(s.tokens)) + len(s.prefix) for s in bucket]), device)

@@ -43,11 +43,11 @@ class Cache:
     def move(self, source: int, target: int, length: int) -> None:
         self._data[:, :, target, :length] = self._data[:, :, source, :length]
 
-    def prefilling(self, run: Run, prompts: Sequence[range], first_slot: int) -> Attend:
-        """Attention over a run of prompts that also stores them. `prompts` has each new slot's place in the run."""
+    def prefilling(self, run: Run, prompts: Sequence[np.ndarray], first_slot: int) -> Attend:
+        """Attention over a run of prompts that also stores them. `prompts` has each new slot's places in it."""
         attend = attention.over(run.segments, self._flash, self._device, self._windows)
-        sources = upload(np.concatenate([np.arange(span.start, span.stop) for span in prompts]), self._device)
-        places = [slot * self.length + np.arange(len(span)) for slot, span in enumerate(prompts, first_slot)]
+        sources = upload(np.concatenate(prompts), self._device)
+        places = [slot * self.length + np.arange(len(own)) for slot, own in enumerate(prompts, first_slot)]
         targets = upload(np.concatenate(places), self._device)
 
         def store_and_attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

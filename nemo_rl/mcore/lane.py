@@ -15,7 +15,7 @@ from nemo_rl.mcore.cache import Cache
 from nemo_rl.mcore.graphs import Recorder
 from nemo_rl.mcore.kernels import upload
 from nemo_rl.mcore.model import Stage
-from nemo_rl.mcore.packing import Run
+from nemo_rl.mcore.packing import Run, stem
 from nemo_rl.mcore.sampling import draw
 from nemo_rl.policy import Reply, Sampling, Steer
 
@@ -75,10 +75,12 @@ class Lane:
         """Read each group's prompt once, and draw the first token of each of its rows."""
         run, device = Run(), self._device
         rows = [row for group in groups for row in group]
-        spans = [run.add(group[0].prompt) for group in groups]
+        prompts = [group[0].prompt for group in groups]
+        shared = run.add(stem(prompts, sum(map(len, prompts))))
+        places = [run.add(prompt, shared) for prompt in prompts]
         owners = [number for number, group in enumerate(groups) for _ in group]
-        attend = self._cache.prefilling(run, [spans[owner] for owner in owners], len(self.rows))
-        ends = upload([span[-1] for span in spans], device) if self._topology.pipeline.last else None
+        attend = self._cache.prefilling(run, [places[owner] for owner in owners], len(self.rows))
+        ends = upload([own[-1] for own in places], device) if self._topology.pipeline.last else None
         x = self._forward(upload(run.tokens, device), upload(run.positions, device), attend, ends)
         if self._topology.pipeline.last:
             logits = self._logits(x)[upload(owners, device)]

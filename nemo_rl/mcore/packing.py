@@ -1,4 +1,4 @@
-"""Episodes as flat runs of tokens, with no padding and each shared prompt once."""
+"""Episodes as flat runs of tokens, with no padding, and each shared prompt or start of all prompts once."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,17 +11,21 @@ from nemo_rl.parameters import pipeline_depth
 
 Plan = list[list[list[int]]]  # for each data-parallel replica its micro-batches, as lists of episode indices
 
+_NOTHING = np.empty(0, np.int64)
+# A smaller stem saves less than it costs to gather its keys for each prompt.
+_STEM_TOKENS, _STEM_SHARE = 16, 0.1
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Segment:
-    """Tokens that attend causally to each other, and to all of `prefix`."""
+    """Tokens that attend causally to each other, and to all the places in `prefix`."""
 
     tokens: range
-    prefix: range = range(0)
+    prefix: np.ndarray
 
     @property
     def keys(self) -> np.ndarray:
-        return np.concatenate([np.arange(part.start, part.stop) for part in (self.prefix, self.tokens)])
+        return np.concatenate([self.prefix, np.arange(self.tokens.start, self.tokens.stop)])
 
 
 class Run:
@@ -32,13 +36,14 @@ class Run:
         self.length = 0
         self._tokens: list[np.ndarray] = []
 
-    def add(self, tokens: np.ndarray, prefix: range = range(0)) -> range:
-        span = range(self.length, self.length + len(tokens))
-        if span:
-            self.segments.append(Segment(span, prefix))
-            self._tokens.append(tokens)
-            self.length = span.stop
-        return span
+    def add(self, tokens: np.ndarray, prefix: np.ndarray = _NOTHING) -> np.ndarray:
+        """The place of each of `tokens`, of which the first are in the run already, at `prefix`."""
+        segment = Segment(range(self.length, self.length + len(tokens) - len(prefix)), prefix)
+        if segment.tokens:
+            self.segments.append(segment)
+            self._tokens.append(tokens[len(prefix) :])
+            self.length = segment.tokens.stop
+        return segment.keys
 
     @property
     def tokens(self) -> np.ndarray:
@@ -57,6 +62,17 @@ def by_prompt(prompts: Sequence[np.ndarray]) -> list[list[int]]:
     return list(groups.values())
 
 
+def stem(prompts: Sequence[np.ndarray], tokens: int) -> np.ndarray:
+    """What all prompts start with, such as a system prompt, if that is worth sharing in a run of so many `tokens`."""
+    start = min(prompts, key=len)
+    for prompt in prompts:
+        if len(differences := np.flatnonzero(prompt[: len(start)] != start)):
+            start = start[: differences[0]]
+        if len(start) < _STEM_TOKENS or len(start) * (len(prompts) - 1) < _STEM_SHARE * tokens:
+            return start[:0]
+    return start
+
+
 def pack(episodes: Sequence[Episode], multiple: int = 1) -> tuple[Run, np.ndarray]:
     """The run, and for each chosen token, episode after episode, the place in it that predicts the token.
 
@@ -64,22 +80,31 @@ def pack(episodes: Sequence[Episode], multiple: int = 1) -> tuple[Run, np.ndarra
     """
     run = Run()
     states: list[np.ndarray] = [np.empty(0)] * len(episodes)
+    shared = run.add(_layout(episodes)[0])
     for group in by_prompt([episode.prompt for episode in episodes]):
-        prompt = episodes[group[0]].prompt
-        prefix = run.add(prompt) if len(group) > 1 else range(0)
+        prefix = run.add(episodes[group[0]].prompt, shared) if len(group) > 1 else shared
         for index in group:
             episode = episodes[index]
-            span = run.add(episode.tokens[len(prefix) : -1], prefix)
-            states[index] = Segment(span, prefix).keys[episode.actions - 1]
+            states[index] = run.add(episode.tokens[:-1], prefix)[episode.actions - 1]
     for _ in range(-run.length % multiple):
         run.add(np.zeros(1, np.int32))
     return run, np.concatenate(states)
 
 
+def _layout(episodes: Sequence[Episode]) -> tuple[np.ndarray, int]:
+    """The stem of the episodes' run, and the run's length."""
+    prompts = [episode.prompt for episode in episodes]
+    distinct = [prompts[group[0]] for group in by_prompt(prompts)]
+    tokens = sum(map(len, distinct)) + sum(len(episode.tokens) - 1 for episode in episodes) - sum(map(len, prompts))
+    start = stem(distinct, tokens)
+    return start, tokens - len(start) * (len(distinct) - 1)
+
+
 def plan(episodes: Sequence[Episode], max_tokens: int, replicas: int, stages: int) -> Plan:
     """The replicas get even loads, each in enough micro-batches to fill a pipeline.
 
-    A micro-batch is over `max_tokens` only if it is a single episode or pair.
+    A micro-batch is over `max_tokens` only if it is a single episode or pair. A stem counts for each prompt, as
+    attention has a copy of its keys for each.
     """
     units = _units(episodes, max_tokens)
     total = sum(size for size, _ in units)
@@ -99,7 +124,7 @@ def plan(episodes: Sequence[Episode], max_tokens: int, replicas: int, stages: in
 
 def measures(episodes: Sequence[Episode], made: Plan, max_tokens: int) -> dict[str, float]:
     """How full the micro-batches are, and the mean replica's load as a share of the heaviest."""
-    sizes = [[sum(size for size, _ in _units([episodes[n] for n in rows], 2**62)) for rows in own] for own in made]
+    sizes = [[_layout([episodes[n] for n in rows])[1] for rows in own] for own in made]
     loads, count = [sum(own) for own in sizes], sum(map(len, sizes))
     return {
         "batch/micro_batches": count,
