@@ -17,6 +17,17 @@ def test_a_large_linear_on_any_number_of_rows(rows):
     torch.testing.assert_close(kernels.affine(x, weight), (x.double() @ weight.double().T).float())
 
 
+@pytest.mark.parametrize("rows", [1, 2, 37])
+@pytest.mark.parametrize("part", [256, 9000, 1 << 21])
+def test_a_large_weights_gradient_is_added_in_parts(rows, part, monkeypatch):
+    monkeypatch.setattr(kernels, "_ONEDNN_PART", part)
+    torch.manual_seed(rows)
+    total, grad, x = torch.randn(520, 256), torch.randn(rows, 520), torch.randn(rows, 256)
+    want = total.double() + grad.double().T @ x.double()
+    kernels.add_product(total, grad.T, x)
+    torch.testing.assert_close(total, want.float())
+
+
 _SHAPES = """
 import resource, torch
 from nemo_rl.mcore.kernels import affine

@@ -42,7 +42,7 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(x, weight, bias)
     if len(x) <= 64 and (spare := -len(x) % 16) < 8 and bias is None and weight.is_contiguous():
         # It copies the second operand into blocks of 16 rows, which for the weights would cost more than the product.
-        return _product(weight, pad(x, (0, 0, 0, spare)))[:, : len(x)].T.contiguous()
+        return _transposed(_product(weight, pad(x, (0, 0, 0, spare))))[: len(x)]
     return _product(x, weight, bias)
 
 
@@ -69,9 +69,15 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     elif left.dtype == torch.float32 and takes_onednn(total):
         rows = max(1, _ONEDNN_PART // total.shape[1])
         for part, factor in zip(total.split(rows), left.split(rows), strict=True):
-            part.add_(product(factor.T.contiguous().T, right))  # PyTorch transposes a dense matrix in cached blocks
+            part.add_(product(_transposed(factor.T), right))
     else:
         total.addmm_(left.float(), right.float())
+
+
+def _transposed(x: Tensor) -> Tensor:
+    """`x.T.contiguous()`, through the one CPU kernel that vectorises it: a shuffle of channels that are stored last."""
+    channels = x.contiguous().view(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return torch.channel_shuffle(channels, len(x)).reshape(-1, len(x))
 
 
 def exp(x: Tensor, out: Tensor | None = None) -> Tensor:
