@@ -98,8 +98,10 @@ def _checked(overrides: Sequence[str], *own: str) -> tuple[dict[str, Any], dict[
     """The settings, checked as far as is quick, and apart from them the keys that a command has of its `own`."""
     given, first = _pairs(overrides), "torch" not in sys.modules
     with uncollected():
+        from nemo_rl.config import check
+
         values = compose([f"{key}={value}" for key, value in given.items() if key not in own])
-        import_module("nemo_rl.config").check(values, complete="checkpoint" not in own)
+        check(values, complete="checkpoint" not in own)
         import_module("nemo_rl.api")
         if first:  # so that no later collection, which would stall every rank, goes through the libraries' objects
             gc.freeze()

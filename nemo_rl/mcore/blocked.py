@@ -33,7 +33,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         queries, keys, values = (_by_head(x, key.shape[1]) for x in (query * query.shape[2] ** -0.5, key, value))
         ctx.save_for_backward(queries, keys, values)
-        ctx.length, output = len(query), torch.empty_like(queries)
+        output = torch.empty_like(queries)
         for head, rows, seen, chances in _blocks(queries, keys, len(query)):
             output[head, rows] = product(chances, values[head, seen])
         return _by_token(output, len(query))
@@ -44,14 +44,14 @@ class _Attention(torch.autograd.Function):
         grads, for_queries = _by_head(grad, len(keys)), torch.empty_like(queries)
         # Transposed, so that the scores are the second operand, which oneDNN reads in either order.
         for_keys, for_values = keys.new_zeros(2, *keys.mT.shape)
-        for head, rows, seen, chances in _blocks(queries, keys, ctx.length):
+        for head, rows, seen, chances in _blocks(queries, keys, len(grad)):
             slopes = product(grads[head, rows], values[head, seen].T)
             torch._softmax_backward_data(slopes, chances, 1, chances.dtype, grad_input=slopes)
             for_queries[head, rows] = product(slopes, keys[head, seen])
             for_keys[head, :, seen].add_(product(queries[head, rows].T, slopes))
             for_values[head, :, seen].add_(product(grads[head, rows].T, chances))
         for_queries *= queries.shape[2] ** -0.5
-        return _by_token(for_queries, ctx.length), for_keys.permute(2, 0, 1), for_values.permute(2, 0, 1)
+        return _by_token(for_queries, len(grad)), for_keys.permute(2, 0, 1), for_values.permute(2, 0, 1)
 
 
 def _blocks(queries: Tensor, keys: Tensor, length: int) -> Iterator[tuple[int, slice, slice, Tensor]]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -80,8 +81,9 @@ def pack(episodes: Sequence[Episode], multiple: int = 1) -> tuple[Run, np.ndarra
     """
     run = Run()
     states: list[np.ndarray] = [np.empty(0)] * len(episodes)
-    shared = run.add(_layout(episodes)[0])
-    for group in by_prompt([episode.prompt for episode in episodes]):
+    layout = _layout(episodes)
+    shared = run.add(layout.stem)
+    for group in layout.groups:
         prefix = run.add(episodes[group[0]].prompt, shared) if len(group) > 1 else shared
         for index in group:
             episode = episodes[index]
@@ -91,13 +93,19 @@ def pack(episodes: Sequence[Episode], multiple: int = 1) -> tuple[Run, np.ndarra
     return run, np.concatenate(states)
 
 
-def _layout(episodes: Sequence[Episode]) -> tuple[np.ndarray, int]:
-    """The stem of the episodes' run, and the run's length."""
+class _Layout(NamedTuple):
+    groups: list[list[int]]  # of episodes with one prompt
+    stem: np.ndarray
+    length: int  # of the run
+
+
+def _layout(episodes: Sequence[Episode]) -> _Layout:
     prompts = [episode.prompt for episode in episodes]
-    distinct = [prompts[group[0]] for group in by_prompt(prompts)]
+    groups = by_prompt(prompts)
+    distinct = [prompts[group[0]] for group in groups]
     tokens = sum(map(len, distinct)) + sum(len(episode.tokens) - 1 for episode in episodes) - sum(map(len, prompts))
     start = stem(distinct, tokens)
-    return start, tokens - len(start) * (len(distinct) - 1)
+    return _Layout(groups, start, tokens - len(start) * (len(groups) - 1))
 
 
 def plan(episodes: Sequence[Episode], max_tokens: int, replicas: int, stages: int) -> Plan:
@@ -124,7 +132,7 @@ def plan(episodes: Sequence[Episode], max_tokens: int, replicas: int, stages: in
 
 def measures(episodes: Sequence[Episode], made: Plan, max_tokens: int) -> dict[str, float]:
     """How full the micro-batches are, and the mean replica's load as a share of the heaviest."""
-    sizes = [[_layout([episodes[n] for n in rows])[1] for rows in own] for own in made]
+    sizes = [[_layout([episodes[n] for n in rows]).length for rows in own] for own in made]
     loads, count = [sum(own) for own in sizes], sum(map(len, sizes))
     return {
         "batch/micro_batches": count,
