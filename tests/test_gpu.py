@@ -13,9 +13,11 @@ import torch
 from cases import CASES, case, densely
 from lightning_fabric.plugins.environments.lightning import find_free_network_port
 from test_layouts import LAYOUTS, assert_matches
+from test_pointwise import assert_gated
 from transformers import AutoModelForCausalLM
 
 from nemo_rl.batch import Episode
+from nemo_rl.mcore.pointwise import ACTIVATIONS
 from nemo_rl.policy import Sampling
 
 pytestmark = pytest.mark.gpu
@@ -37,6 +39,12 @@ def wide(tmp_path_factory):
 
 def peers(path):
     return [AutoModelForCausalLM.from_pretrained(path, dtype=x).cuda() for x in (torch.float32, torch.bfloat16)]
+
+
+@pytest.mark.parametrize("rows", [1, 37])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_a_gated_activation(name, rows):
+    assert_gated(name, rows, "cuda")
 
 
 @pytest.mark.parametrize("name", CASES)

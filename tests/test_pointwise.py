@@ -8,8 +8,6 @@ from transformers.activations import ACT2FN
 
 from nemo_rl.mcore.pointwise import ACTIVATIONS, Norm
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
 
 def assert_same(ours, formula, *inputs):
     exact = [x.detach().double().requires_grad_() for x in inputs]
@@ -19,14 +17,17 @@ def assert_same(ours, formula, *inputs):
     torch.testing.assert_close((found, *grads[0]), tuple(x.float() for x in (want, *grads[1])))
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("rows", [1, 37])  # one row's halves are contiguous, which selects other kernels
-@pytest.mark.parametrize("name", ACTIVATIONS)
-def test_a_gated_activation(name, rows, device):
+def assert_gated(name, rows, device):
     torch.manual_seed(0)
     function = ACT2FN["gelu_pytorch_tanh" if name == "gelu_tanh" else name]
     x = torch.randn(rows, 96, device=device, requires_grad=True)
     assert_same(ACTIVATIONS[name].gate, lambda x: function(x[:, :48]) * x[:, 48:], x)
+
+
+@pytest.mark.parametrize("rows", [1, 37])  # one row's halves are contiguous, which selects other kernels
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_a_gated_activation(name, rows):
+    assert_gated(name, rows, "cpu")
 
 
 @pytest.mark.parametrize("size", [1e-2, 1, 1e3])
