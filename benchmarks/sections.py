@@ -78,7 +78,7 @@ def scale(bench: Bench) -> Iterator[dict]:
     yield _tenfold("steps", count, [line["at"] - lines[0]["at"] for line in ends], ends)
 
     sampling = replace(job, work=replace(job.work, max_new_tokens=16))
-    asked = [[{"prompt": text(rng, 16)} for _ in range(size)] for size in (prompts, 10 * prompts)]
+    asked = [[{"prompt": text(rng, rng.randrange(8, 25))} for _ in range(size)] for size in (prompts, 10 * prompts)]
     ends = [_evaluate(sampling, f"prompts-{len(some)}", some) for some in asked]
     yield _tenfold("prompts", prompts, [line["time/eval"] for line in ends], ends)
 

@@ -78,10 +78,12 @@ class Lane:
         prompts = [group[0].prompt for group in groups]
         shared = run.add(stem(prompts, sum(map(len, prompts))))
         places = [run.add(prompt, shared) for prompt in prompts]
+        run.fill(self._filler(run.length))
         owners = [number for number, group in enumerate(groups) for _ in group]
         attend = self._cache.prefilling(run, [places[owner] for owner in owners], len(self.rows))
-        ends = upload([own[-1] for own in places], device) if self._topology.pipeline.last else None
-        x = self._forward(upload(run.tokens, device), upload(run.positions, device), attend, ends)
+        ends = [own[-1] for own in places] + [0] * self._filler(len(places))
+        wanted = upload(ends, device) if self._topology.pipeline.last else None
+        x = self._forward(upload(run.tokens, device), upload(run.positions, device), attend, wanted)
         if self._topology.pipeline.last:
             logits = self._logits(x)[upload(owners, device)]
             streams, positions = upload([[row.stream for row in rows], [row.cached for row in rows]], device)
@@ -95,7 +97,8 @@ class Lane:
         if self._device.type != "cpu" and self._topology.pipeline.size == 1:
             steps = min(_BURST, self._sampling.max_new_tokens - max(len(row.tokens) for row in rows))
         # A graph has one shape, so there are a few sizes, and idle slots compute nothing of use.
-        size = min(self.slots, max(16, 1 << (count - 1).bit_length())) if self._recorder else count
+        size = max(16, 1 << (count - 1).bit_length()) if self._recorder else count + self._filler(count)
+        size = min(size, self.slots)
         state = [(row.tokens[-1], row.cached, row.stream) for row in rows] + [(0, 0, 0)] * (size - count)
         self._state[:, :size] = upload(state, self._device).T
         drawn = []
@@ -127,6 +130,10 @@ class Lane:
                 if slot < len(self.rows):
                     self.rows[slot] = last
                     self._cache.move(len(self.rows), slot, last.cached)
+
+    def _filler(self, rows: int) -> int:
+        """Under a sixteenth more, so that sizes recur. A CPU prepares kernels for each, which fragments its heap."""
+        return -rows % (1 << max(0, rows.bit_length() - 5)) if self._device.type == "cpu" else 0
 
     def _step(self, size: int, longest: int) -> None:
         """Reads and writes fixed memory, and never waits for the device."""

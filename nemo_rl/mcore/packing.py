@@ -46,6 +46,12 @@ class Run:
             self.length = segment.tokens.stop
         return segment.keys
 
+    def fill(self, count: int) -> None:
+        """Tokens that nothing reads, in segments no longer than the last, as attention may pad the others to them."""
+        piece = len(self.segments[-1].tokens)
+        for done in range(0, count, piece):
+            self.add(np.zeros(min(piece, count - done), np.int32))
+
     @property
     def tokens(self) -> np.ndarray:
         return np.concatenate(self._tokens)
@@ -88,8 +94,7 @@ def pack(episodes: Sequence[Episode], multiple: int = 1) -> tuple[Run, np.ndarra
         for index in group:
             episode = episodes[index]
             states[index] = run.add(episode.tokens[:-1], prefix)[episode.actions - 1]
-    for _ in range(-run.length % multiple):
-        run.add(np.zeros(1, np.int32))
+    run.fill(-run.length % multiple)
     return run, np.concatenate(states)
 
 
