@@ -1,6 +1,7 @@
 """Loading the large libraries."""
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,3 +16,15 @@ def uncollected() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Megatron wraps its fused layers, which we do not use, in `torch.compile`, and that loads the whole compiler."""
+    ours = "TORCHDYNAMO_DISABLE" not in os.environ
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    try:
+        yield
+    finally:
+        if ours:
+            del os.environ["TORCHDYNAMO_DISABLE"]

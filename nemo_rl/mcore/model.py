@@ -13,6 +13,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from nemo_rl.imports import uncompiled
 from nemo_rl.mcore import kernels
 from nemo_rl.mcore.attention import Attend
 from nemo_rl.mcore.divergence import Lesson, divergence
@@ -42,6 +43,7 @@ class Pack:
     lesson: Lesson | None = None
 
 
+@uncompiled()  # from 0.21 on, checking a config imports more layers
 def _config(blueprint: Blueprint, topology: Topology, dtype: torch.dtype) -> TransformerConfig:
     a = blueprint.architecture
     layout = [["decoder"] * len(span) for span in spans(blueprint, topology.pipeline.size)]
