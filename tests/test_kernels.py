@@ -29,12 +29,12 @@ def test_a_large_weights_gradient_is_added_in_parts(rows, part, monkeypatch):
 
 
 _SHAPES = """
-import resource, torch
+import torch
 from nemo_rl.mcore.kernels import affine
 weight, peaks = torch.zeros(512, 256), []
 for rows in range(700, 100, -1):
     affine(torch.zeros(rows, 256), weight)
-    peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    peaks.append(int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]))
 print(peaks[-1] - peaks[100])
 """
 

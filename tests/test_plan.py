@@ -104,12 +104,14 @@ def test_auto_splits_a_model_that_one_device_cannot_hold(large, monkeypatch):
 
 
 _LOADING = """
-import resource, sys, nemo_rl, nemo_rl.mcore.policy, pytorch_lightning as pl
+import sys, nemo_rl, nemo_rl.mcore.policy, pytorch_lightning as pl
+def peak():  # `ru_maxrss` would start from the parent's
+    return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 class Watch(nemo_rl.SFT):
     def configure_model(self):
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = peak()
         super().configure_model()
-        open(f"grew_{self.global_rank}", "w").write(str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before))
+        open(f"grew_{self.global_rank}", "w").write(str(peak() - before))
 strategy = nemo_rl.MegatronStrategy(tensor=2, pipeline=2)
 trainer = pl.Trainer(strategy=strategy, accelerator="cpu", devices=4, max_steps=0, logger=False)
 trainer.fit(Watch(sys.argv[1], generation={"max_new_tokens": 1}), nemo_rl.DataModule(eval=["a"]))
@@ -121,4 +123,4 @@ def test_no_rank_holds_the_whole_model_while_it_loads(tmp_path):
     subprocess.run([sys.executable, "-c", _LOADING, path], check=True)
     whole = Path(path, "model.safetensors").stat().st_size
     grown = [1024 * int(file.read_text()) / whole for file in tmp_path.glob("grew_*")]
-    assert len(grown) == 4 and max(grown) < 0.4, grown
+    assert len(grown) == 4 and all(0.2 < share < 0.4 for share in grown), grown
