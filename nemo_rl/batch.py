@@ -74,7 +74,9 @@ class Batch:
 
     def pad(self, values: Tensor) -> Tensor:
         """One value for each chosen token, episode after episode, as [B, A] with zeros for padding."""
-        return values.new_zeros(self.mask.shape).masked_scatter(self.mask, values)
+        # Not `masked_scatter`, whose backward pass waits for a GPU.
+        places = self.mask.flatten().nonzero_static(size=len(values))[:, 0]
+        return values.new_zeros(self.mask.numel()).index_copy(0, places, values).view(self.mask.shape)
 
     def take(self, rows: Sequence[int]) -> Self:
         """Some of the episodes, as an update of their own."""

@@ -22,7 +22,7 @@ def hang_in_native_code():
 
 
 def exhaust_memory_later():
-    torch.Tensor.masked_scatter = lambda *_: torch.empty(1 << 60)
+    torch.Tensor.index_copy = lambda *_: torch.empty(1 << 60)
 
 
 FAULTS = {
