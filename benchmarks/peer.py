@@ -11,7 +11,13 @@ import trl
 from datasets import Dataset
 from shapes import DTYPES
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from transformers import (
+    AttentionInterface,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    TrainerCallback,
+)
 from trl.experimental import gkd, orpo
 from workloads import BETAS, LEARNING_RATE, Job, append_rows, read_rows
 
@@ -25,6 +31,16 @@ class _Record(TrainerCallback):
             append_rows(
                 self._path, [{"step": state.global_step} | {f"train/{k}": logs[k] for k in ("loss", "grad_norm")}]
             )
+
+
+def _unpadded(module: Any, *qkv: Tensor, cu_seq_lens_q: Tensor, max_length_q: int, **_: Any) -> tuple[Tensor, None]:
+    """The flash kernel that we use, for a padding-free row. Transformers reaches it only through other packages."""
+    query, key, value = (x[0].transpose(0, 1).bfloat16() for x in qkv[:3])
+    rows = cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q
+    return torch.ops.aten._flash_attention_forward(query, key, value, *rows, 0.0, True, False)[0][None], None
+
+
+AttentionInterface.register("unpadded", _unpadded)
 
 
 def _labelled_logits(model: Any, tokens: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
@@ -87,6 +103,7 @@ def _arguments(job: Job, run: Path, steps: int) -> dict[str, Any]:
         "use_cpu": job.device == "cpu",
         "bf16": job.device == "cuda",
         "activation_checkpointing": False,
+        "use_liger_kernel": job.device == "cuda" and bool(find_spec("liger_kernel")),
         "optim": "adamw_torch_fused",
         "learning_rate": LEARNING_RATE,
         "adam_beta1": BETAS[0],
@@ -113,7 +130,7 @@ def trainer(job: Job, run: Path, steps: int) -> Any:
     tokenizer, rows = AutoTokenizer.from_pretrained(folder / "model"), read_rows(folder / "train.jsonl")
     # Trained weights are fp32 on a GPU too, as our master weights are; products are then in bf16.
     kind = AutoModelForSequenceClassification if work.algorithm == "reward" else AutoModelForCausalLM
-    attention = "flash_attention_2" if job.device == "cuda" and find_spec("flash_attn") else "sdpa"
+    attention = "unpadded" if job.device == "cuda" and work.padding_free else "sdpa"
     load = partial(kind.from_pretrained, attn_implementation=attention, dtype=DTYPES[job.device])
     model, extras = load(folder / "model", dtype=torch.float32), {}
     if work.lora_rank:

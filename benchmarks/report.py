@@ -138,7 +138,7 @@ def chart(results: dict, folder: Path) -> None:
             bars = times.barh(
                 places, [x["seconds"] / floor for _, x, floor in rows], 0.27, color=colour, label=_LABELS[side]
             )
-            times.bar_label(bars, [f"{x['seconds']:.1f} s" for _, x, _ in rows], padding=2, fontsize=7)
+            times.bar_label(bars, [f"{x['seconds']:.3g} s" for _, x, _ in rows], padding=2, fontsize=7)
             bars = memory.barh(places, [x["peak_gib"] for _, x, _ in rows], 0.27, color=colour)
             memory.bar_label(bars, fmt="%.1f", padding=2, fontsize=7)
     times.axvline(1, color="black", linewidth=0.8, linestyle="--", label="Floor")

@@ -69,7 +69,7 @@ def _options() -> argparse.Namespace:
 def _machine(device: str) -> str:
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     hardware = f"One thread of {named[1] if named else platform.machine()}, fp32"
-    packages = [name for name in ("torch", "transformers", "trl", "peft") if util.find_spec(name)]
+    packages = [name for name in ("torch", "transformers", "trl", "peft", "liger_kernel") if util.find_spec(name)]
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
     return f"{hardware if device == 'cpu' else torch.cuda.get_device_name() + ', bf16'}; {versions}"
 
