@@ -43,12 +43,12 @@ def ids(*tokens):
     return np.array(tokens, np.int32)
 
 
-def ragged(vocabulary, longest=24, groups=4):
-    """Groups of 1, 2, 3... replies to a prompt, all of uneven lengths."""
+def ragged(vocabulary, longest=24, groups=4, stem=0):
+    """Groups of 1, 2, 3... replies to a prompt, all of uneven lengths. All start with the same `stem` tokens."""
     rng = np.random.default_rng(0)
     episodes = []
     for size in range(1, groups + 1):
-        prompt = rng.integers(3, vocabulary, rng.integers(1, longest))
+        prompt = np.append(np.arange(3, 3 + stem), rng.integers(3, vocabulary, rng.integers(1, longest)))
         episodes += [Episode.of(prompt, rng.integers(3, vocabulary, rng.integers(1, longest))) for _ in range(size)]
     return Batch.of(episodes)
 

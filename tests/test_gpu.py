@@ -13,7 +13,7 @@ import torch
 from cases import CASES, case, densely
 from lightning_fabric.plugins.environments.lightning import find_free_network_port
 from test_layouts import LAYOUTS, assert_matches
-from test_pointwise import assert_gated
+from test_pointwise import ROTATIONS, assert_gated, assert_rotated
 from transformers import AutoModelForCausalLM
 
 from nemo_rl.batch import Episode
@@ -22,19 +22,22 @@ from nemo_rl.policy import Sampling
 
 pytestmark = pytest.mark.gpu
 BF16 = {"accelerator": "cuda", "precision": "bf16-mixed"}
-KERNELS = [(family, attention) for family in ("gpt2", "llama") for attention in ("flash", "sdpa")]
+KERNELS = [(family, "flash") for family in tiny.CONFIGS] + [(family, "sdpa") for family in ("gpt2", "llama", "qwen2")]
+STEMS = {"mistral": 150, "qwen3": 150}
 
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
     """Heads of 64, a vocabulary of many blocks, and sequences longer than a flash tile."""
     home, shared = tmp_path_factory.mktemp("wide"), {"vocab_size": 5003}
-    return {
-        "gpt2": tiny.save_model(home / "gpt2", "gpt2", n_embd=256, n_layer=2, n_positions=1024, **shared),
-        "llama": tiny.save_model(
-            home / "llama", "llama", hidden_size=256, num_hidden_layers=2, max_position_embeddings=1024, **shared
-        ),
+    sizes = {"hidden_size": 256, "num_hidden_layers": 2, "max_position_embeddings": 1024}
+    own = {
+        "gpt2": {"n_embd": 256, "n_layer": 2, "n_positions": 1024},
+        "mistral": sizes | {"sliding_window": 100},
+        "qwen2": sizes | {"sliding_window": 37, "max_window_layers": 1},
+        "qwen3": sizes | {"head_dim": 64},
     }
+    return {x: tiny.save_model(home / x, x, **own.get(x, sizes), **shared) for x in tiny.CONFIGS}
 
 
 def peers(path):
@@ -45,6 +48,11 @@ def peers(path):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_a_gated_activation(name, rows):
     assert_gated(name, rows, "cuda")
+
+
+@pytest.mark.parametrize("shape", ROTATIONS)
+def test_the_rotation(shape):
+    assert_rotated(*shape, "cuda")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -72,7 +80,7 @@ def test_layouts_over_nccl_equal_the_dense_version(layout, models, tmp_path):
 @pytest.mark.parametrize(("family", "attention"), KERNELS)
 def test_bf16_logprobs_and_gradients_are_as_close_as_hugging_faces(family, attention, wide):
     policy = engines.build(wide[family], "cuda", torch.bfloat16, 1500, {"attention": attention})
-    batch, results = engines.ragged(5003, longest=300), []
+    batch, results = engines.ragged(5003, longest=300, stem=STEMS.get(family, 0)), []
     for model in peers(wide[family]):
         logprobs = torch.cat([engines.logprobs(model, episode) for episode in batch.episodes])
         logprobs.mean().backward()
@@ -83,7 +91,8 @@ def test_bf16_logprobs_and_gradients_are_as_close_as_hugging_faces(family, atten
     norm = policy.update(batch, lambda part, output: (part.token_mean(output["logprobs"]), {}), lr=0)["grad_norm"]
     for shard in policy.optimizer.shards:
         for box in policy.state.boxes(shard.weight, shard.master.grad, shard.first):
-            ours[box.name][box.region] = box.view.cpu() * max(1, norm)  # undoes the clipping
+            name = box.name.replace("embed_out", "lm_head")  # as transformers renames GPT-NeoX's on loading
+            ours[name][box.region] = box.view.cpu() * max(1, norm)  # undoes the clipping
     for name, want in exact.items():
         assert (ours[name] - want).norm() <= 1.5 * (rounded[name] - want).norm(), name
 
@@ -93,7 +102,7 @@ def test_bf16_decoding_follows_hugging_faces_model(family, attention, wide):
     """Rows finish, move between slots and are replaced, under graphs of several sizes."""
     policy = engines.build(wide[family], "cuda", torch.bfloat16, model={"attention": attention})
     exact, rounded = peers(wide[family])
-    prompts = [episode.prompt for episode in engines.ragged(5003, longest=200, groups=12).episodes]
+    prompts = [episode.prompt for episode in engines.ragged(5003, 200, 12, STEMS.get(family, 0)).episodes]
     sampling = Sampling(60, eos=frozenset(range(0, 5003, 30)), max_cache_tokens=40 * 260)
     replies = policy.generate(prompts, sampling)
     assert {reply.finish for reply in replies} == {"eos", "length"}
@@ -105,7 +114,7 @@ def test_bf16_decoding_follows_hugging_faces_model(family, attention, wide):
     assert (ours - want).abs().max() <= 2 * (theirs - want).abs().max()
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("family", tiny.CONFIGS)
 def test_fp32_greedy_decoding_gives_hugging_faces_tokens(family, wide):
     prompts = [episode.prompt for episode in engines.ragged(5003).episodes]
     replies = engines.build(wide[family], "cuda").generate(prompts, Sampling(20, temperature=0))
@@ -129,7 +138,14 @@ def test_bf16_with_a_rate_of_zero_has_ratio_one_and_no_kl(name, models, tmp_path
         assert (row["train/ratio"], row["rollout/kl"]) == pytest.approx((1, 0), abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["ilql_tied", "ppo_lora_top"])
+@pytest.mark.parametrize("name", ["sft_system_prompt", "reward", "dpo", "ipo_lora", "simpo", "orpo", "kto", "gkd"])
+def test_bf16_starts_with_the_dense_versions_loss(name, models, tmp_path):
+    jobs.fit(case(name, models, trainer=BF16), tmp_path)
+    want = densely(case(name, models))["steps"][0]["train/loss"]
+    assert jobs.metrics(tmp_path)[1]["train/loss"] == pytest.approx(want, rel=0.03)
+
+
+@pytest.mark.parametrize("name", ["ilql_tied", "ppo_lora_top", "dpo"])
 def test_bf16_resumes_where_it_stopped(name, models, tmp_path):
     jobs.fit(case(name, models, trainer=BF16), tmp_path / "whole")
     jobs.fit(case(name, models, trainer=BF16, preempt=1), tmp_path / "broken")

@@ -6,7 +6,9 @@ import pytest
 import torch
 from transformers.activations import ACT2FN
 
-from nemo_rl.mcore.pointwise import ACTIVATIONS, Norm
+from nemo_rl.mcore.pointwise import ACTIVATIONS, Norm, rotate
+
+ROTATIONS = [(40, 64, 64), (3, 8, 8), (5, 80, 20), (9, 96, 96), (1, 256, 256)]  # heads, their size, the part turned
 
 
 def assert_same(ours, formula, *inputs):
@@ -20,14 +22,33 @@ def assert_same(ours, formula, *inputs):
 def assert_gated(name, rows, device):
     torch.manual_seed(0)
     function = ACT2FN["gelu_pytorch_tanh" if name == "gelu_tanh" else name]
-    x = torch.randn(rows, 96, device=device, requires_grad=True)
-    assert_same(ACTIVATIONS[name].gate, lambda x: function(x[:, :48]) * x[:, 48:], x)
+    for width in (48, 1100):
+        x = torch.randn(rows, 2 * width, device=device, requires_grad=True)
+        assert_same(ACTIVATIONS[name].gate, lambda x: function(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1], x)
+
+
+def assert_rotated(heads, size, turned, device):
+    """On some heads of a wider tensor, as in a layer. The formula is a product of complex numbers."""
+    torch.manual_seed(0)
+    x, angles = torch.randn(7, heads + 2, size, device=device), torch.randn(7, 1, turned // 2, device=device)
+    cos, sin = torch.cat([angles.cos()] * 2, 2), torch.cat([-angles.sin(), angles.sin()], 2)
+
+    def formula(x):
+        z = torch.complex(*x[:, :heads, :turned].chunk(2, 2)) * (1j * angles.double()).exp()
+        return torch.cat([z.real, z.imag, x[:, :heads, turned:]], 2)
+
+    assert_same(lambda x: rotate(x[:, :heads], cos, sin), formula, x.requires_grad_())
 
 
 @pytest.mark.parametrize("rows", [1, 37])  # one row's halves are contiguous, which selects other kernels
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_a_gated_activation(name, rows):
     assert_gated(name, rows, "cpu")
+
+
+@pytest.mark.parametrize("shape", ROTATIONS)
+def test_the_rotation(shape):
+    assert_rotated(*shape, "cpu")
 
 
 @pytest.mark.parametrize("size", [1e-2, 1, 1e3])
