@@ -55,6 +55,57 @@ def test_the_rotation(shape):
     assert_rotated(*shape, "cuda")
 
 
+@pytest.mark.parametrize(
+    ("rows", "length", "heads", "kv_heads", "size", "window"),
+    [
+        (70, 300, 32, 8, 64, None),
+        (5, 3000, 14, 2, 128, None),  # so few that each row's past is cut into parts
+        (5, 3000, 4, 4, 80, 1100),
+        (9, 100, 40, 1, 256, 7),
+        (4, 9, 2, 1, 8, 1),
+    ],
+)
+def test_a_decoding_steps_attention_is_the_formulas_rounded(rows, length, heads, kv_heads, size, window):
+    """Rows 1 and 2 have row 0's prompt. All that the kernel should not read is NaN."""
+    from nemo_rl.mcore.fused.cache import attend
+
+    torch.manual_seed(0)
+    positions = torch.tensor([length - 1, length // 2, length // 3, 0, *torch.randint(length, (rows - 4,))])
+    kin = torch.stack([torch.arange(rows), positions // 2])
+    kin[0, :3], kin[1, :3] = 0, length // 3
+    new = torch.randn(rows, heads + 2 * kv_heads, size).bfloat16().cuda().split([heads, kv_heads, kv_heads], 1)
+    past = torch.randn(2, rows, length, kv_heads, size).bfloat16().cuda()
+    past[:, 1:3, : length // 3] = past[:, :1, : length // 3]
+    past[:, torch.arange(length) >= positions[:, None]] = torch.nan
+    stored = past.clone()
+    stored[:, 1:3, : length // 3] = torch.nan
+    found = attend(*new, stored, positions.cuda(), kin.cuda(), window)
+    for row, position in enumerate(positions.tolist()):
+        past[:, row, position] = torch.stack([new[1][row], new[2][row]])
+        assert torch.equal(stored[:, row, position], past[:, row, position])
+        seen = past[:, row, : position + 1][:, -(window or length) :]
+        key, value = seen.double().repeat_interleave(heads // kv_heads, 2)
+        weights = (torch.einsum("hd,thd->ht", new[0][row].double(), key) / size**0.5).softmax(1)
+        want = torch.einsum("ht,thd->hd", weights, value)
+        assert (found[row] - want).norm() <= 2**-8 * want.norm()
+
+
+@pytest.mark.parametrize("top_p", [1e-6, 0.5, 0.9, 0.999])
+@pytest.mark.parametrize("size", [5, 50_257])
+def test_top_p_keeps_the_fewest_tokens_that_make_up_its_share(top_p, size):
+    """From flat rows to sharp ones, the first with ties. The margin is the rounding of a sum in fp32."""
+    from nemo_rl.mcore.fused.sampling import threshold
+
+    torch.manual_seed(0)
+    logits = torch.randn(6, size + 3) * torch.tensor([1, 0, 0.1, 1, 5, 100])[:, None]
+    logits[0].round_()
+    mass = (logits - logits[:, :size].amax(1, keepdim=True)).exp().cuda()[:, :size]
+    least, shares = threshold(mass, top_p), mass.double() / mass.double().sum(1, keepdim=True)
+    assert (mass == least).any(1).all()
+    assert ((shares * (mass >= least)).sum(1) > top_p - 1e-6).all()
+    assert ((shares * (mass > least)).sum(1) < top_p + 1e-6).all()
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_fp32_training_equals_the_dense_version(name, models, tmp_path):
     jobs.fit(case(name, models, trainer={"accelerator": "cuda"}), tmp_path)

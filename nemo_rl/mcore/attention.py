@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
 from nemo_rl.mcore import blocked
 from nemo_rl.mcore.kernels import upload
@@ -20,12 +21,9 @@ Windows = Sequence[int | None]  # for each layer of the stage
 
 
 def over(segments: Sequence[Segment], flash: bool, device: torch.device, windows: Windows = (None,)) -> Attend:
-    """A layer whose window hides any key goes to SDPA."""
     windows = binding(windows, max(len(segment.prefix) + len(segment.tokens) for segment in segments))
-    kinds: dict[int | None, Attend] = {
-        window: _Flash(segments, device) if flash and not window else _Bucketed(segments, device, window)
-        for window in set(windows)
-    }
+    kernel = _Flash if flash else _Bucketed
+    kinds: dict[int | None, Attend] = {window: kernel(segments, device, window) for window in set(windows)}
     return kinds[windows[0]] if len(kinds) == 1 else lambda layer, *qkv: kinds[windows[layer]](layer, *qkv)
 
 
@@ -34,25 +32,14 @@ def binding(windows: Windows, longest: int) -> Windows:
     return [window if window and window < longest else None for window in windows]
 
 
-def flash_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    starts: tuple[Tensor, Tensor],
-    longest: tuple[int, int],
-    used: Tensor | None = None,
-) -> Tensor:
+class _Flash:
     """PyTorch's build of FlashAttention, whose public wrapper has other arguments in each release.
 
-    With more keys than queries its causal mask aligns with the last key. `used` counts the keys of
-    each segment, where they do not fill it.
+    With more keys than queries its causal mask aligns with the last key.
     """
-    forward = torch.ops.aten._flash_attention_forward
-    return forward(query, key, value, *starts, *longest, 0.0, used is None, False, seqused_k=used)[0]
 
-
-class _Flash:
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(self, segments: Sequence[Segment], device: torch.device, window: int | None) -> None:
+        self._window = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
         queries = [len(segment.tokens) for segment in segments]
         keys = [len(segment.tokens) + len(segment.prefix) for segment in segments]
         self._starts = (
@@ -60,12 +47,37 @@ class _Flash:
             upload(np.cumsum([0, *keys]), device, np.int32),
         )
         self._longest = max(queries), max(keys)
-        self._keys = None if keys == queries else upload(np.concatenate([s.keys for s in segments]), device)
+        self._keys = None if keys == queries else Repeats(np.concatenate([s.keys for s in segments]), device)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self._keys is not None:
-            key, value = key[self._keys], value[self._keys]
-        return flash_attention(query, key, value, self._starts, self._longest)
+            key, value = self._keys(key), self._keys(value)
+        forward = torch.ops.aten._flash_attention_forward
+        return forward(query, key, value, *self._starts, *self._longest, 0.0, True, False, **self._window)[0]
+
+
+class Repeats:
+    """Takes every row of a tensor once or more. Indexing would sort the rows again in each backward pass."""
+
+    def __init__(self, index: np.ndarray, device: torch.device) -> None:
+        counts = np.bincount(index)
+        self.index, self.order = upload([index, np.argsort(index, kind="stable")], device)
+        self.starts = upload(np.cumsum(counts) - counts, device)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _Repeat.apply(x, self)
+
+
+class _Repeat(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, repeats: Repeats) -> Tensor:
+        ctx.repeats = repeats
+        return x.flatten(1).index_select(0, repeats.index).unflatten(1, x.shape[1:])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        sums = embedding_bag(ctx.repeats.order, grad.flatten(1), ctx.repeats.starts, mode="sum")
+        return sums.unflatten(1, grad.shape[1:]), None
 
 
 class _Bucketed:

@@ -37,8 +37,7 @@ class Cache:
         shape = (len(stage.span), 2, slots, length, stage.kv_heads, a.head_size)
         self._data = _zeros(shape, stage.dtype, self._device)
         self._layers = [tuple(layer.flatten(1, 2)) for layer in self._data]  # keys, values: [slots * length, ...]
-        self._starts = torch.arange(slots + 1, device=self._device) * length
-        self._flash_starts = (torch.arange(slots + 1, dtype=torch.int32, device=self._device), self._starts.int())
+        self._starts = torch.arange(slots, device=self._device) * length
 
     def move(self, source: int, target: int, length: int) -> None:
         self._data[:, :, target, :length] = self._data[:, :, source, :length]
@@ -56,28 +55,29 @@ class Cache:
 
         return store_and_attend
 
-    def stepping(self, positions: Tensor, longest: int) -> Attend:
-        """Attention for one new token in each of the first slots, none of which reaches past `longest`."""
+    def stepping(self, positions: Tensor, kin: Tensor, longest: int) -> Attend:
+        """Attention for one new token in each of the first slots, none of which reaches past `longest`.
+
+        `kin` is [2, rows]: the first slot that has each row's prompt, and that prompt's length. A GPU reads the
+        prompt there for all its rows, and so mostly from its own cache.
+        """
+        if self._flash:
+            from nemo_rl.mcore.fused.cache import attend
+
+            return lambda layer, q, k, v: attend(q, k, v, self._data[layer], positions, kin, self._windows[layer])
         rows = len(positions)
         targets = self._starts[:rows] + positions
         windows, masks = attention.binding(self._windows, longest), {}
-        if self._flash:
-            starts = self._flash_starts[0][: rows + 1], self._flash_starts[1][: rows + 1]
-            used = positions.int() + 1
-        for window in {window for window in windows if window or not self._flash}:
+        for window in set(windows):
             behind = positions[:, None, None, None] - torch.arange(longest, device=self._device)
             unseen = (behind < 0) | (behind >= window) if window else behind < 0
             masks[window] = self._data.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
-        if masks:
-            live = self._data[:, :, :rows, :longest].transpose(3, 4).flatten(0, 1).unbind()
+        live = self._data[:, :, :rows, :longest].transpose(3, 4).flatten(0, 1).unbind()
 
         def store_and_attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             self._store(layer, targets, key, value)
-            if (mask := masks.get(windows[layer])) is None:
-                keys, values = self._layers[layer]
-                return attention.flash_attention(query, keys, values, starts, (1, longest), used)
             # The query heads that share a key head stand in as positions of one head.
-            grouped = query.unflatten(1, (key.shape[1], -1))
+            grouped, mask = query.unflatten(1, (key.shape[1], -1)), masks[windows[layer]]
             return scaled_dot_product_attention(grouped, live[2 * layer], live[2 * layer + 1], mask).flatten(1, 2)
 
         return store_and_attend

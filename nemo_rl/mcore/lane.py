@@ -26,6 +26,7 @@ _BURST = 8  # steps that a GPU takes before the host looks for finished rows
 class Row:
     prompt: np.ndarray
     stream: int
+    kind: int  # the same for rows with the same prompt
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     reply: Reply | None = None
@@ -65,7 +66,7 @@ class Lane:
         self._stage, self._sampling, self._steer, self._recorder = stage, sampling, steer, recorder
         self._topology, self._device = stage.topology, stage.topology.device
         self._cache = Cache(stage, slots, length)
-        self._state = torch.zeros(3, slots, dtype=torch.int64, device=self._device)  # token, position, stream
+        self._state = torch.zeros(5, slots, dtype=torch.int64, device=self._device)  # token, position, stream, kin
         self._drawn = torch.zeros(2, slots, dtype=torch.float32, device=self._device)  # token, log-prob
         self._replays: dict[int, Callable[[], None]] = {}
         self._pending: tuple[Sequence[Row], Tensor, Any] | None = None
@@ -99,8 +100,9 @@ class Lane:
         # A graph has one shape, so there are a few sizes, and idle slots compute nothing of use.
         size = max(16, 1 << (count - 1).bit_length()) if self._recorder else count + self._filler(count)
         size = min(size, self.slots)
-        state = [(row.tokens[-1], row.cached, row.stream) for row in rows] + [(0, 0, 0)] * (size - count)
-        self._state[:, :size] = upload(state, self._device).T
+        first = {row.kind: slot for slot, row in reversed(list(enumerate(rows)))}
+        state = [(row.tokens[-1], row.cached, row.stream, first[row.kind], len(row.prompt)) for row in rows]
+        self._state[:, :size] = upload(state + [(0,) * 5] * (size - count), self._device).T
         drawn = []
         for _ in range(steps):
             if not self._recorder:
@@ -137,8 +139,8 @@ class Lane:
 
     def _step(self, size: int, longest: int) -> None:
         """Reads and writes fixed memory, and never waits for the device."""
-        tokens, positions, streams = self._state[:, :size]
-        x = self._forward(tokens, positions, self._cache.stepping(positions, longest))
+        tokens, positions, streams = self._state[:3, :size]
+        x = self._forward(tokens, positions, self._cache.stepping(positions, self._state[3:, :size], longest))
         if self._topology.pipeline.last:
             drawn, logprobs = draw(self._logits(x), streams, positions, self._sampling)
             self._record(drawn, logprobs)

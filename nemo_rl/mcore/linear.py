@@ -77,6 +77,10 @@ class _Adapted(nn.Module):
     def _low(self, x: Tensor) -> Tensor:
         return (_Thin.apply if takes_onednn(self.weight) else linear)(x, self.lora_A)
 
+    def _overlaps(self, x: Tensor) -> bool:
+        """Whether to train with Megatron's own product, which on a GPU hides its exchanges behind the arithmetic."""
+        return not x.is_cpu and self.tp_group.size() > 1
+
     def _exchange(self, x: Tensor, plain: Any, sequence: Any) -> Tensor:
         if self.tp_group.size() == 1:
             return x
@@ -84,16 +88,15 @@ class _Adapted(nn.Module):
 
 
 class ColumnLinear(tensor_parallel.ColumnParallelLinear, _Adapted):
-    """`plain` is for decoding: no gradient, no sequence parallelism, and a fraction of the host time.
-
-    A GPU trains with Megatron's own product, which overlaps its exchanges with the arithmetic.
-    """
+    """`plain` is for decoding: no gradient, no sequence parallelism, and a fraction of the host time."""
 
     def forward(self, x: Tensor, plain: bool) -> Tensor:
         if plain:
             output = affine(x, self.weight, self.bias)
+        elif self._overlaps(x):
+            output = super().forward(x)[0]
         else:
-            output = Product.apply(self._spread(x), self.weight, self.bias) if x.is_cpu else super().forward(x)[0]
+            output = Product.apply(self._spread(x), self.weight, self.bias)
         if self.scale is None:
             return output
         low = self._low(x)
@@ -114,11 +117,11 @@ class RowLinear(tensor_parallel.RowParallelLinear, _Adapted):
             if self.tp_group.size() > 1:
                 gloo.all_reduce(output, group=self.tp_group)
             return output
-        if x.is_cpu:
+        if self._overlaps(x):
+            output = super().forward(x)[0]
+        else:
             output = self._sum(Product.apply(x, self.weight, None))
             output = output if self.bias is None else output + self.bias
-        else:
-            output = super().forward(x)[0]
         return output if self.scale is None else self._add_adapter(output, self._sum(self._low(x)))
 
     def _sum(self, x: Tensor) -> Tensor:

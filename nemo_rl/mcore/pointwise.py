@@ -30,7 +30,15 @@ ACTIVATIONS = {
 }
 
 
+def _fused() -> Any:
+    from nemo_rl.mcore.fused import pointwise
+
+    return pointwise
+
+
 def _gate(x: Tensor, activation: Activation) -> Tensor:
+    if x.is_cuda and activation.function is functional.silu:
+        return _fused().gate(x)
     gate, inner = x.chunk(2, 1)
     return activation.function(gate).mul_(inner)
 
@@ -47,7 +55,10 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        result = torch.empty_like(x)
+        result = x.new_empty(x.shape)
+        if x.is_cuda and ctx.activation.function is functional.silu:
+            _fused().gate_backward(grad, x, result)
+            return result, None
         (gate, inner), (for_gate, for_inner) = x.chunk(2, 1), result.chunk(2, 1)
         ctx.activation.backward(grad * inner, gate, grad_input=for_gate)
         torch.mul(ctx.activation.function(gate), grad, out=for_inner)
@@ -103,4 +114,6 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     size = cos.shape[2]
     if size < x.shape[2]:
         return torch.cat([rotate(x[:, :, :size], cos, sin), x[:, :, size:]], 2)
+    if x.is_cuda:
+        return _fused().Rotation.apply(x, cos, sin)
     return torch.addcmul(x * cos, x.roll(size // 2, 2), sin)

@@ -36,10 +36,11 @@ class Sampler:
             )
         capacity = self._capacity(sampling, length)
         streams = stream_keys(sampling.key, len(prompts)).tolist()
-        rows = [Row(prompt, stream) for prompt, stream in zip(prompts, streams, strict=True)]
+        alike = by_prompt(prompts)
+        rows = {index: Row(prompts[index], streams[index], group[0]) for group in alike for index in group}
         # A group is cut only where that gives work to a replica or a lane that would have none.
         fair = -(-len(rows) // (topology.data.size * topology.pipeline.size))
-        groups = [piece for group in by_prompt(prompts) for piece in _cut(group, fair)]
+        groups = [piece for group in alike for piece in _cut(group, fair)]
         groups.sort(key=lambda group: -len(prompts[group[0]]))
         mine = groups[topology.data.rank :: topology.data.size]
         for wave in _waves([[rows[index] for index in group] for group in mine], capacity, sampling.max_new_tokens):

@@ -62,8 +62,14 @@ def draw(logits: Tensor, streams: Tensor, positions: Tensor, sampling: Sampling)
 
 def _threshold(mass: Tensor, sampling: Sampling) -> Tensor:
     """The least mass that top-k, and then top-p over what is left, keep. [B, 1]."""
-    size = mass.shape[1]
-    best = mass.topk(sampling.top_k).values if sampling.top_k and sampling.top_k < size else _descending(mass)
+    if sampling.top_k and sampling.top_k < mass.shape[1]:
+        best = mass.topk(sampling.top_k).values
+    elif mass.is_cuda:
+        from nemo_rl.mcore.fused.sampling import threshold
+
+        return threshold(mass, sampling.top_p)
+    else:
+        best = _descending(mass)
     if sampling.top_p == 1:
         return best[:, -1:]
     sums = best.cumsum(1)

@@ -189,7 +189,7 @@ def _statistics(
 ) -> Tensor:
     """[4, N] over a tile's tokens: the peak, sum of e^d and of d e^d for d = logit - peak, the picked logit."""
     if logits.device.type == "cuda":
-        from nemo_rl.mcore import fused
+        from nemo_rl.mcore.fused import vocabulary as fused
 
         return fused.statistics(logits, bias, scale, tokens)
     first, second = scratch[:, : logits.numel()].unflatten(1, logits.shape)
@@ -208,7 +208,7 @@ def _gradient(
 ) -> Tensor:
     """Overwrites `logits`."""
     if logits.device.type == "cuda":
-        from nemo_rl.mcore import fused
+        from nemo_rl.mcore.fused import vocabulary as fused
 
         grad = logits if dtype == logits.dtype else torch.empty_like(logits, dtype=dtype)
         fused.gradient(logits, bias, scale, tokens, rows, grad)
