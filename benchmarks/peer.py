@@ -113,8 +113,8 @@ def _arguments(job: Job, run: Path, steps: int) -> dict[str, Any]:
         "save_strategy": "no",
         "report_to": "none",
     }
-    if job.device == "cpu" and work.algorithm != "orpo":
-        shared["pad_to_multiple_of"] = None  # by default 128, which suits only a GPU's attention kernels
+    if work.algorithm != "orpo":
+        shared["pad_to_multiple_of"] = None  # by default 128, so that shapes recur; here every step has the same
     if work.algorithm == "grpo":  # the rewards are standardised already; TRL would divide by the sample deviation
         sampling = {"num_generations": work.replies, "max_completion_length": work.max_new_tokens}
         return shared | sampling | {"beta": 0.0, "scale_rewards": "none", "shuffle_dataset": False}

@@ -21,7 +21,7 @@ class Failed(Exception):
 
 
 def environment(**changes: object) -> dict[str, str]:
-    quiet = {"HF_HUB_DISABLE_TELEMETRY": 1, "HF_HUB_OFFLINE": 1, "WANDB_MODE": "disabled"}
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": 1, "HF_HUB_OFFLINE": 1, "USE_HUB_KERNELS": "NO", "WANDB_MODE": "disabled"}
     threads = {"OMP_NUM_THREADS": 1, "MKL_NUM_THREADS": 1, "RAYON_NUM_THREADS": 1}
     return os.environ | {name: str(value) for name, value in (quiet | threads | changes).items()}
 

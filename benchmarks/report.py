@@ -146,6 +146,10 @@ def chart(results: dict, folder: Path) -> None:
         range(len(figures)), [f"{name}\n{f['peer'].get('name', 'no peer')}" for name, f in figures.items()]
     )
     times.set(xlabel="A step's time over the floor (shorter is better)", ylim=(len(figures) - 0.5, -0.5))
+    if results["device"] == "cuda":  # where decoding is far further from the floor than training is
+        times.set_xscale("log")
+        times.set_xlim(left=0.9)
+        times.xaxis.set_major_formatter("{x:g}")
     memory.set_xlabel("Peak memory, GiB")
     for axes in (times, memory):
         axes.spines[["top", "right"]].set_visible(False)
