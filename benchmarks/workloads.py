@@ -72,8 +72,8 @@ _BETA, _NO_KL = {"beta": 0.1}, {"kl_weight": 0}
 _PPO = {"minibatches": 2, "epochs": 4, "kl_weight": 0.001}
 # TRL's micro-batches are the fastest that were tried, and all gave the same losses. On a CPU small ones win, as they
 # have little padding and SDPA's cost on a padding-free row grows with its square. Only SFT can go padding-free, and
-# packing would change which rows share a step. KTO needs the whole step for its baseline. On a GPU large ones win, up
-# to what fits in 80 GB; DPO is level from 16 rows on, and GRPO was tried at one size.
+# packing would change which rows share a step. KTO needs the whole step for its baseline. On a GPU large ones win. None
+# that needs over 80 GB was tried; DPO is level from 16 rows on, and GRPO was tried at one size.
 WORKLOADS = {
     "cpu": {
         "ilql": Workload(_GPT2, "ilql", [1] * 16, [63] * 16),
@@ -97,7 +97,9 @@ WORKLOADS = {
     "cuda": {
         "ilql": Workload(_LLAMA, "ilql", [1] * 64, spread(63, 1023, 64), settings={"head_width": 2048}),
         "ppo": Workload(_LLAMA, "ppo", [128] * 256, (), 1, 128, settings={"minibatches": 4, "epochs": 2}),
-        "sft": Workload(_LLAMA, "sft", [1] * 32, spread(255, 2047, 32), attention=True, peer_rows=16, padding_free=True),
+        "sft": Workload(
+            _LLAMA, "sft", [1] * 32, spread(255, 2047, 32), attention=True, peer_rows=16, padding_free=True
+        ),
         "dpo": _real(_LLAMA, "dpo", 64, settings=_BETA, peer_rows=16),
         "grpo": Workload(_LLAMA, "grpo", spread(64, 512, 32), (), 8, 256, settings=_NO_KL, peer_rows=32),
         "decode": Workload(_LLAMA, "decode", spread(32, 512, 16), (), 8, 256, 0.01),

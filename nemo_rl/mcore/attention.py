@@ -47,7 +47,7 @@ class _Flash:
             upload(np.cumsum([0, *keys]), device, np.int32),
         )
         self._longest = max(queries), max(keys)
-        self._keys = None if keys == queries else Repeats(np.concatenate([s.keys for s in segments]), device)
+        self._keys = None if keys == queries else _Repeats(np.concatenate([s.keys for s in segments]), device)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self._keys is not None:
@@ -56,7 +56,7 @@ class _Flash:
         return forward(query, key, value, *self._starts, *self._longest, 0.0, True, False, **self._window)[0]
 
 
-class Repeats:
+class _Repeats:
     """Takes every row of a tensor once or more. Indexing would sort the rows again in each backward pass."""
 
     def __init__(self, index: np.ndarray, device: torch.device) -> None:
@@ -70,7 +70,7 @@ class Repeats:
 
 class _Repeat(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, repeats: Repeats) -> Tensor:
+    def forward(ctx: Any, x: Tensor, repeats: _Repeats) -> Tensor:
         ctx.repeats = repeats
         return x.flatten(1).index_select(0, repeats.index).unflatten(1, x.shape[1:])
 
