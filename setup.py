@@ -7,7 +7,7 @@ GROUPS = [path.name for path in (ROOT / "conf").iterdir() if path.is_dir() and p
 
 setup(
     name="nemo-rl-trainer",
-    version="0.2.1",
+    version="0.2.2",
     description="SFT, DPO, ILQL, PPO, GRPO and more, as Lightning modules on Megatron-Core",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
