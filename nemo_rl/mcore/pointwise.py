@@ -30,15 +30,11 @@ ACTIVATIONS = {
 }
 
 
-def _fused() -> Any:
-    from nemo_rl.mcore.fused import pointwise
-
-    return pointwise
-
-
 def _gate(x: Tensor, activation: Activation) -> Tensor:
     if x.is_cuda and activation.function is functional.silu:
-        return _fused().gate(x)
+        from nemo_rl.mcore.fused import pointwise as fused
+
+        return fused.gate(x)
     gate, inner = x.chunk(2, 1)
     return activation.function(gate).mul_(inner)
 
@@ -57,7 +53,9 @@ class _Gate(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         result = x.new_empty(x.shape)
         if x.is_cuda and ctx.activation.function is functional.silu:
-            _fused().gate_backward(grad, x, result)
+            from nemo_rl.mcore.fused import pointwise as fused
+
+            fused.gate_backward(grad, x, result)
             return result, None
         (gate, inner), (for_gate, for_inner) = x.chunk(2, 1), result.chunk(2, 1)
         ctx.activation.backward(grad * inner, gate, grad_input=for_gate)
@@ -115,5 +113,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if size < x.shape[2]:
         return torch.cat([rotate(x[:, :, :size], cos, sin), x[:, :, size:]], 2)
     if x.is_cuda:
-        return _fused().Rotation.apply(x, cos, sin)
+        from nemo_rl.mcore.fused import pointwise as fused
+
+        return fused.Rotation.apply(x, cos, sin)
     return torch.addcmul(x * cos, x.roll(size // 2, 2), sin)

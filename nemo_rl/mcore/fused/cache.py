@@ -1,6 +1,6 @@
 """A decoding step's attention, which also stores the new keys and values.
 
-Shapes: B rows; G query heads share a key head; a row's past is cut into P parts, so that few rows still fill the GPU.
+A program serves the query heads of one key head. A row's past is cut into parts, so that few rows still fill the GPU.
 """
 
 import torch
