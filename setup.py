@@ -27,7 +27,7 @@ setup(
         "pytorch-lightning>=2.6,!=2.6.2,!=2.6.3",  # those two were reported compromised
         "hydra-core>=1.3",
         "omegaconf>=2.3",
-        "transformers>=5.0",
+        "transformers>=5.22.2,<6",  # earlier ones lose the spaces of some byte-level tokenizers
         "datasets>=4.0",
         "filelock",
         "huggingface_hub",
@@ -35,7 +35,8 @@ setup(
         "matplotlib",
         "numpy",
         "protobuf",
-        "pydantic>=2.7",
+        "pyarrow",
+        "pydantic>=2.10",
         "pyyaml",
         "requests",
         "rich",
@@ -45,12 +46,14 @@ setup(
         "tokenizers",
         "tqdm",
         "urllib3>=2",
+        "zstandard",
     ],
     extras_require={
         "wandb": ["wandb"],
         "test": [
             "pytest",
             "pytest-timeout",
+            "pytest-xdist",
             "peft",
             "trl~=1.21.0",
             "selenium",

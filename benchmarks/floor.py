@@ -33,6 +33,8 @@ def needed_flop(work: Workload, answers: Sequence[int]) -> float:
         trained = trunk * (work.unfrozen or layers) / layers
         update = 3 * trained + (2 if work.unfrozen else 3) * logits + 6 * chosen * width * (hidden + 1)
         return forward + (trunk - trained) + 2 * (trained + logits) + work.settings["epochs"] * update
+    full = work.settings.get("q_head") == "full"
+    heads = width * (3 * hidden + 2 * vocabulary + 1) if full else hidden * (hidden + 2 * 256)
     mismatched = 2 * (chosen - len(answers)) * layers * layer + logits  # other answers, after the same prompts
     return {
         "decode": forward,
@@ -43,7 +45,7 @@ def needed_flop(work: Workload, answers: Sequence[int]) -> float:
         "grpo": 4 * forward,  # with sampling
         "kto": 4 * forward + 2 * mismatched,
         "reward": 6 * (tokens + len(answers)) * layers * layer,
-        "ilql": 3 * forward + 6 * chosen * width * (3 * hidden + 2 * vocabulary + 1),
+        "ilql": 3 * forward + 6 * chosen * heads,
     }[work.algorithm]
 
 

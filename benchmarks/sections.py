@@ -1,6 +1,7 @@
 """The other sections. Each gives the rows of a table."""
 
 import random
+import shutil
 import statistics
 import subprocess
 import time
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import preparing
 import steps
 from processes import OURS, Failed, environment, script, settings, watch
 from shapes import text
@@ -33,6 +35,51 @@ def _evaluate(job: Job, name: str, rows: list[dict], *overrides: str) -> dict:
     command += [f"generation.max_new_tokens={job.work.max_new_tokens}", "trainer.devices=1", f"run.dir={run}"]
     accelerator = f"trainer.accelerator={'cpu' if job.device == 'cpu' else 'gpu'}"
     return watch([*command, accelerator, *overrides], run, lambda _: True, job.device)[0]
+
+
+def ilql_sft(bench: Bench) -> Iterator[dict]:
+    """A step of ILQL with its defaults, beside one of SFT on the same rows."""
+    sizes = {
+        "cpu": [("distilgpt2", 16, 15, 127), ("smollm2-135m", 3, 255, 511)],
+        "cuda": [("qwen3-1.7b", 32, 63, 1023)],
+    }
+    for shape, rows, shortest, longest in sizes[bench.device]:
+        works = [
+            Workload(shape, name, [1] * rows, spread(shortest, longest, rows), steps=4) for name in ("sft", "ilql")
+        ]
+        sft, ours = (steps.measure(bench.job(f"{shape}-{work.algorithm}", work), "ours") for work in works)
+        yield {
+            "Rows": works[0].about,
+            "SFT, s": sft["seconds"],
+            "ILQL, s": ours["seconds"],
+            "ILQL / SFT": ours["seconds"] / sft["seconds"],
+            "SFT, GiB": sft["peak_gib"],
+            "ILQL, GiB": ours["peak_gib"],
+        }
+
+
+def data(bench: Bench) -> Iterator[dict]:
+    """Reading and tokenizing chats, with one thread in each process. TRL makes no loss mask, which is its fastest."""
+    count, home = 300 if bench.smoke else 100_000, bench.home / "data"
+    model = preparing.make_model(home / "model")
+
+    def measure(side: str, path: Path, processes: int) -> dict:
+        run = home / f"{side}-{path.stem}-{processes}"
+        command = script("preparing", side, model, path, processes, run=run)
+        line = watch(command, run, lambda _: True, HF_ASSETS_CACHE=run / "cache")[0]
+        stored = sum(file.stat().st_size for file in run.rglob("*") if file.is_file())
+        shutil.rmtree(run)
+        return line | {"size": stored / path.stat().st_size}
+
+    for rows, answers, processes in ((count, 1, 1), (count, 1, 2), (count // 5, 5, 1), (10 * count, 1, 1)):
+        path = preparing.make_chats(home / f"{rows}.jsonl", rows, answers)
+        ours = measure("ours", path, processes)
+        row = {"Chats": f"{rows:,}", "Answers each": answers, "Processes": processes, "Ours, s": ours["seconds"]}
+        row |= {"Ours, GiB": ours["peak"], "Cache / file": ours["size"]}
+        if rows <= count:
+            peer = measure("trl", path, processes)["seconds"]
+            row |= {"TRL, s": peer, "TRL / ours": peer / ours["seconds"]}
+        yield row
 
 
 def ranks(bench: Bench) -> Iterator[dict]:
@@ -67,7 +114,7 @@ def _tenfold(what: str, count: int, seconds: list[float], lines: list[dict]) -> 
 
 
 def scale(bench: Bench) -> Iterator[dict]:
-    rows, prompts, count = (200, 10, 3) if bench.smoke else (20_000, 1100, 40)  # the prompts fill every slot
+    prompts, count = (10, 3) if bench.smoke else (1100, 40)  # the prompts fill every slot
     job = bench.job("scale", Workload("shallow", "sft", [8] * 4, [32] * 4, steps=10 * count))
     rng, run = random.Random(0), job.folder / "steps"
     uneven = [{"prompt": text(rng, 8), "completion": text(rng, rng.randrange(8, 160))} for _ in range(50 * count)]
@@ -81,20 +128,6 @@ def scale(bench: Bench) -> Iterator[dict]:
     asked = [[{"prompt": text(rng, rng.randrange(8, 25))} for _ in range(size)] for size in (prompts, 10 * prompts)]
     ends = [_evaluate(sampling, f"prompts-{len(some)}", some) for some in asked]
     yield _tenfold("prompts", prompts, [line["time/eval"] for line in ends], ends)
-
-    def launch(size: int, processes: int, name: str) -> dict:
-        data, run = job.folder / f"rows-{size}.jsonl", job.folder / f"{name}-{size}-{processes}"
-        if not data.exists():
-            append_rows(data, [{"prompt": text(rng, 16), "completion": text(rng, 32)} for _ in range(size)])
-        command = [*OURS, "train", *settings(job), f"data.train={data}", f"data.num_proc={processes}", f"run.dir={run}"]
-        cache = job.folder / f"cache-{size}-{processes}"
-        return watch(command, run, lambda _: True, job.device, HF_ASSETS_CACHE=cache)[0]
-
-    bare = launch(8, 1, "bare")["at"]
-    yield {"What": "Launch to the first step on 8 rows, which the times below include", "Fewer, s": bare}
-    for processes, name in ((1, "new"), (2, "new"), (1, "cached")):
-        ends = [launch(size, processes, name) for size in (rows, 10 * rows)]
-        yield _tenfold(f"rows, {name}, data.num_proc={processes}", rows, [line["at"] for line in ends], ends)
 
 
 def startup(bench: Bench) -> Iterator[dict]:
@@ -140,4 +173,6 @@ def operators(bench: Bench) -> Iterator[dict]:
         yield {name: value for name, value in line.items() if name not in ("at", "peak")}
 
 
-SECTIONS = {section.__name__: section for section in (ranks, scale, startup, walks, operators)}
+SECTIONS = {
+    section.__name__.replace("_", "-"): section for section in (ilql_sft, data, ranks, scale, startup, walks, operators)
+}

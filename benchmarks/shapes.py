@@ -37,6 +37,7 @@ SHAPES = {
     "distilgpt2": _GPT2 | {"n_layer": 6},
     "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3),
     "llama-1b": _llama(128256, 2048, 8192, 16, 32, 8),
+    "qwen3-1.7b": _llama(151936, 2048, 6144, 28, 16, 8) | {"model_type": "qwen3", "head_dim": 128},
     "llama-quarter": _llama(32064, 512, 2048, 16, 8, 2),  # Llama-3.2-1B's proportions at a quarter of its width
     "llama-half": _llama(32064, 1024, 4096, 8, 16, 4),  # and at half its width and depth
     "narrow": _llama(1024, 64, 128, 24, 4, 2),
@@ -87,7 +88,9 @@ def add_heads(folder: Path, width: int) -> None:
         for head in [name] if name == "v" else [name, f"{name}_target"]:
             tensors |= {f"heads.{head}.{key}": x.clone() for key, x in torch.nn.ModuleDict(layers).state_dict().items()}
     save_file(tensors, folder / "heads.safetensors")
-    (folder / "nemo_rl.json").write_text(json.dumps({"step": 0, "algorithm": {"q_heads": 2, "head_width": width}}))
+    (folder / "nemo_rl.json").write_text(
+        json.dumps({"step": 0, "algorithm": {"q_head": "full", "q_heads": 2, "head_width": width}})
+    )
 
 
 def add_adapter(model: Path, folder: Path, rank: int) -> None:

@@ -69,6 +69,7 @@ def _real(shape: str, algorithm: str, rows: int, **options: object) -> Workload:
 
 _GPT2, _SMOL, _LLAMA = "distilgpt2", "smollm2-135m", "llama-1b"
 _BETA, _NO_KL = {"beta": 0.1}, {"kl_weight": 0}
+_FULL = {"q_head": "full"}  # the head that trlx has
 _PPO = {"minibatches": 2, "epochs": 4, "kl_weight": 0.001}
 # TRL's micro-batches are the fastest that were tried, and all gave the same losses. On a CPU small ones win, as they
 # have little padding and SDPA's cost on a padding-free row grows with its square. Only SFT can go padding-free, and
@@ -76,8 +77,8 @@ _PPO = {"minibatches": 2, "epochs": 4, "kl_weight": 0.001}
 # that needs over 80 GB was tried; DPO is level from 16 rows on, and GRPO was tried at one size.
 WORKLOADS = {
     "cpu": {
-        "ilql": Workload(_GPT2, "ilql", [1] * 16, [63] * 16),
-        "ilql-ragged": Workload(_GPT2, "ilql", [1] * 16, spread(7, 63, 16)),
+        "ilql": Workload(_GPT2, "ilql", [1] * 16, [63] * 16, settings=_FULL),
+        "ilql-ragged": Workload(_GPT2, "ilql", [1] * 16, spread(7, 63, 16), settings=_FULL),
         "ppo-top2": Workload(_GPT2, "ppo", [16] * 32, (), 1, 32, settings=_PPO, unfrozen=2),
         "ppo-full": Workload(_GPT2, "ppo", [16] * 32, (), 1, 32, settings=_PPO),
         "grpo": Workload(_GPT2, "grpo", [64] * 4, (), 8, 32, settings=_NO_KL, peer_rows=4),
@@ -95,7 +96,7 @@ WORKLOADS = {
         "smol-decode": Workload(_SMOL, "decode", _like(_QUESTIONS, 4), (), 4, 64, 1 / 24),
     },
     "cuda": {
-        "ilql": Workload(_LLAMA, "ilql", [1] * 64, spread(63, 1023, 64), settings={"head_width": 2048}),
+        "ilql": Workload(_LLAMA, "ilql", [1] * 64, spread(63, 1023, 64), settings=_FULL | {"head_width": 2048}),
         "ppo": Workload(_LLAMA, "ppo", [128] * 256, (), 1, 128, settings={"minibatches": 4, "epochs": 2}),
         "sft": Workload(
             _LLAMA, "sft", [1] * 32, spread(255, 2047, 32), attention=True, peer_rows=16, padding_free=True
@@ -149,7 +150,7 @@ class Job:
     def prepare(cls, work: Workload, folder: Path, device: str) -> "Job":
         base = shapes.build(work.shape, folder.parent, device, classifier=work.algorithm == "reward")
         model = shapes.derive(base, folder / "model", work.eos_share)
-        if work.algorithm == "ilql" and "head_width" not in work.settings:
+        if work.settings == _FULL:
             shapes.add_heads(model, 2 * shapes.config(work.shape).hidden_size)
         if work.algorithm == "gkd":
             (folder / "teacher").symlink_to(shapes.build(work.shape, folder.parent, device, seed=1))

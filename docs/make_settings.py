@@ -26,27 +26,30 @@ def _meaning(kind: type, name: str) -> str:
 
 
 def _shown(value: object) -> str:
-    return "none" if value in (None, ()) else f"`{json.dumps(value, separators=',:').strip(chr(34))}`"
+    return "none" if value in (None, (), {}) else f"`{json.dumps(value, separators=',:').strip(chr(34))}`"
 
 
-def _rows(kind: type[Settings], prefix: str) -> Iterator[tuple[str, str, str]]:
+def _rows(kind: type[Settings], prefix: str, **given: str) -> Iterator[tuple[str, str, str]]:
     for name, field in kind.model_fields.items():
         if not (isinstance(field.annotation, type) and issubclass(field.annotation, Settings)):
-            yield prefix + name, "required" if field.is_required() else _shown(field.default), _meaning(kind, name)
+            default = field.get_default(call_default_factory=True, validated_data=given)
+            yield prefix + name, "required" if field.is_required() else _shown(default), _meaning(kind, name)
         elif prefix + name != "generation.eval":
             yield from _rows(field.annotation, f"{prefix}{name}.")
 
 
-def _algorithm_rows(name: str) -> Iterator[tuple[str, str, str]]:
+def _algorithm_rows(name: str, **given: str) -> Iterator[tuple[str, str, str]]:
     kind = algorithm_class(name)
-    yield from _rows(kind.Settings, "algorithm.")
+    yield from _rows(kind.Settings, "algorithm.", **given)
     for key, value in flatten(merge({"optim": {"lr": Config.model_fields["optim"].default.lr}}, kind.defaults)).items():
         yield key, _shown(value), "This algorithm's default"
 
 
 def table(names: list[str]) -> str:
     """Algorithms stand side by side, each with its defaults."""
-    if names[0] == "algorithm":
+    if names == ["algorithm", "ilql"]:
+        columns = {f"With `{head}`": list(_algorithm_rows("ilql", q_head=head)) for head in ("tied", "full")}
+    elif names[0] == "algorithm":
         columns = {ALGORITHMS[name]: list(_algorithm_rows(name)) for name in names[1:]}
     else:
         columns = {"Default": [row for name in names for row in _rows(Config, "") if row[0].split(".")[0] == name]}

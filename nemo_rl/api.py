@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nemo_rl.algorithms.base import Algorithm
+from nemo_rl.config import written_out
 from nemo_rl.errors import UserError
 from nemo_rl.job import Job, Records
+from nemo_rl.lightning.stored import resumed
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.settings import merge
 
@@ -40,7 +42,8 @@ def train(
     functions = {name: fn for name, fn in (("fn", reward_fn), ("metric_fn", metric_fn)) if fn}
     online = prompts is not None or (samples is None and bool(reward_fn))
     implied = {"model": model, "algorithm": {"_target_": "ppo" if online else "ilql"}, "reward": functions}
-    return run(merge(implied, settings), records, eval_prompts)
+    target, groups = written_out(merge(implied, settings))
+    return run(resumed(merge(groups, {"algorithm": {"_target_": target}})), records, eval_prompts)
 
 
 def _columns(sample: Any) -> Mapping[str, Any]:

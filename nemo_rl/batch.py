@@ -16,14 +16,19 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """Token ids, and which of them the policy chose: never the first, always the last."""
+    """Token ids, and which of them the policy chose: never the first, always the last.
+
+    Where a chat template rewrites earlier turns, it is several such sequences, end to end. None attends to another.
+    """
 
     tokens: np.ndarray
     chosen: np.ndarray
     reward: float | None = None
     row: int = 0
     sampled: np.ndarray | None = None  # the sampler's log-probs, for a rollout
+    token_rewards: np.ndarray | None = None  # for each chosen token, where `reward` is the sum of several turns'
     rival: bool = False  # the rejected answer of a pair, which stays behind the chosen one
+    starts: tuple[int, ...] = ()  # where each sequence after the first begins
 
     @classmethod
     def of(cls, prompt: np.ndarray | Sequence[int], reply: np.ndarray | Sequence[int], **about: Any) -> Self:
@@ -38,6 +43,29 @@ class Episode:
     @property
     def prompt(self) -> np.ndarray:
         return self.tokens[: self.actions[0]]
+
+    @cached_property
+    def sequences(self) -> list[tuple[np.ndarray, int]]:
+        """The tokens of each that the model reads, and how many of those begin the sequence before it too."""
+        if not self.starts:
+            return [(self.tokens[:-1], 0)]
+        read = [tokens[:-1] for tokens in np.split(self.tokens, self.starts)]
+        return list(zip(read, [0, *(_common_length(*pair) for pair in pairwise(read))], strict=True))
+
+    @property
+    def packed_length(self) -> int:
+        """The tokens that go through the model for it."""
+        return sum(len(tokens) - shared for tokens, shared in self.sequences) if self.starts else len(self.tokens) - 1
+
+    @property
+    def longest(self) -> int:
+        """The positions that it needs."""
+        return max(len(tokens) for tokens, _ in self.sequences) + 1 if self.starts else len(self.tokens)
+
+
+def _common_length(one: np.ndarray, other: np.ndarray) -> int:
+    length = min(len(one), len(other))
+    return int(np.argmin(np.append(one[:length] == other[:length], False)))
 
 
 @dataclass(frozen=True)
@@ -105,6 +133,17 @@ class Batch:
     def next(self, values: Tensor) -> Tensor:
         """The values of the next state, and zero after the final token."""
         return torch.nn.functional.pad((values * self.mask)[:, 1:], (0, 1))
+
+    def discounted_sums(self, terms: Tensor, discount: Tensor | float) -> Tensor:
+        """Each token's term plus the discounted sum of those after it. `discount` is a number or [B, 1].
+
+        Each pass doubles the reach, so a row of thousands of tokens takes a dozen passes.
+        """
+        sums, reach = terms * self.mask, 1
+        while reach < sums.shape[1]:
+            sums = sums + discount**reach * torch.nn.functional.pad(sums[:, reach:], (0, reach))
+            reach *= 2
+        return sums
 
     def row_sum(self, values: Tensor) -> Tensor:
         return torch.where(self.mask, values, 0).sum(1)

@@ -4,7 +4,7 @@
   plan       the same keys, and plan.device=h100: memory, steps and layouts, with no GPU or weights
   eval       checkpoint=RUN, or model.path=EXPORT; any setting of the run may be changed
   generate   checkpoint=RUN, or model.path=EXPORT; [prompts=FILE] [output=FILE] [chat=false]
-  export     checkpoint=RUN output=FOLDER [merged=false] [model.path=BASE]
+  export     checkpoint=RUN output=FOLDER [merged=false] [model.path=BASE] [algorithm.beta=X]
   report     RUN [RUN ...] [output=FILE.html]
 
 Algorithms: sft reward dpo ipo cpo simpo orpo kto gkd ilql ppo grpo rloo rft
@@ -101,11 +101,24 @@ def _checked(overrides: Sequence[str], *own: str) -> tuple[dict[str, Any], dict[
         from nemo_rl.config import check
 
         values = compose([f"{key}={value}" for key, value in given.items() if key not in own])
-        check(values, complete="checkpoint" not in own)
+        if training := "checkpoint" not in own:
+            values = _resumed(values, given)
+        check(values, complete=training)
         import_module("nemo_rl.api")
         if first:  # so that no later collection, which would stall every rank, goes through the libraries' objects
             gc.freeze()
     return values, {key: given[key] for key in own if key in given}
+
+
+def _resumed(values: dict[str, Any], given: dict[str, str]) -> dict[str, Any]:
+    from nemo_rl.lightning.stored import resumed
+    from nemo_rl.settings import flatten
+
+    presets: list[str] = []
+    if "task" in given and "run.dir" in given:
+        chosen = flatten(compose([f"{group}={given[group]}" for group in ("algorithm", "task") if group in given]))
+        presets = [key for key in chosen if not any(f"{key}.".startswith(f"{own}.") for own in given)]
+    return resumed(values, presets, follow=True)
 
 
 def _train(overrides: Sequence[str]) -> None:
@@ -138,12 +151,15 @@ def _generate(overrides: Sequence[str]) -> None:
 
 
 def _export(overrides: Sequence[str]) -> None:
+    from nemo_rl.lightning.stored import base_model
+    from nemo_rl.models.checkpoint import Checkpoint
     from nemo_rl.models.export import ExportSettings, export_to
+    from nemo_rl.settings import nested
 
-    given = _pairs(overrides)
-    model = {"model": {"path": given.pop("model.path")}} if "model.path" in given else {}
-    settings = ExportSettings.parse(given | model)
-    print(f"Exported {export_to(settings)} to {settings.output}")
+    settings = ExportSettings.parse(nested(_pairs(overrides)))
+    checkpoint = Checkpoint.find(settings.checkpoint)
+    export_to(checkpoint, settings.model.path or base_model(checkpoint), settings)
+    print(f"Exported {checkpoint.folder} to {settings.output}")
 
 
 def _report(arguments: Sequence[str]) -> None:

@@ -66,7 +66,7 @@ def check(values: Mapping[str, Any], complete: bool) -> None:
 
     Settings that are not `complete` may take what is required from a stored run.
     """
-    target, groups = _groups(values)
+    target, groups = written_out(values)
     home, _, name = str(target).rpartition(".")
     if not (kind := BY_CLASS.get(name) if home.startswith("nemo_rl.") else None):
         kind, groups["algorithm"] = Settings, {}
@@ -80,12 +80,12 @@ def check(values: Mapping[str, Any], complete: bool) -> None:
 
 def parse(values: Mapping[str, Any]) -> tuple[type["Algorithm"], Config]:
     """`algorithm` is a name or a class, or its settings with one of those as `_target_`."""
-    target, groups = _groups(values)
+    target, groups = written_out(values)
     kind = algorithm_class(target)
     return kind, _whole(kind.Settings).parse(merge(kind.defaults, groups))
 
 
-def _groups(values: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+def written_out(values: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """What names the algorithm, and the other settings with their short forms written out."""
     given, model = values.get("algorithm"), values.get("model") or {}
     settings = dict(given) if isinstance(given, Mapping) else {"_target_": given}

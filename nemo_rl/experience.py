@@ -29,6 +29,8 @@ class DecodingSettings(Settings):
     """Strings that end a reply. Their tokens are trained; the output text ends before them."""
     eos_ids: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(listed)] = ()
     """Ids that end a reply, besides the model's own."""
+    skip_special_tokens: bool = False
+    """Whether special tokens are removed from a completion's text. The token that ends it always is."""
     max_cache_tokens: PositiveInt | None = None
     """For each replica; by default half a GPU's free memory, or 2 GiB. Rows that do not fit wait."""
 
@@ -61,8 +63,8 @@ class Rollouts:
     ) -> Self:
         """One reply for each row; a row that is repeated gets a group."""
         sampling = Sampling(
-            **settings.model_dump(exclude={"stop", "eos_ids", "eval"}),
-            eos=codec.eos_ids | set(settings.eos_ids),
+            **settings.model_dump(exclude={"stop", "eos_ids", "skip_special_tokens", "eval"}),
+            eos=(codec.chat_stop_ids if any(row.chat for row in rows) else codec.eos_ids) | set(settings.eos_ids),
             stop=codec.stopper(settings.stop),
             key=key,
         )
@@ -71,7 +73,8 @@ class Rollouts:
         samples = []
         for row, prompt, reply in zip(rows, prompts, replies, strict=True):
             tokens = reply.tokens.tolist()
-            output = codec.reply(prompt, tokens[:-1] if reply.finish == "eos" else tokens, settings.stop)
+            said = tokens[:-1] if reply.finish == "eos" else tokens
+            output = codec.reply(prompt, said, settings.stop, settings.skip_special_tokens)
             samples.append(Sample(row, output, row.prompt_text + output, tokens))
         return cls(replies, samples)
 

@@ -7,8 +7,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import yaml
-
 from nemo_rl import console, storage
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.api import run
@@ -18,11 +16,13 @@ from nemo_rl.data.rows import Reader, Row
 from nemo_rl.errors import UserError
 from nemo_rl.job import Job
 from nemo_rl.lightning import checkpoints, signals
+from nemo_rl.lightning.stored import REFERENCES, StoredRun, base_model
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.models.source import Source
-from nemo_rl.settings import Location, Settings, merge
+from nemo_rl.settings import Location, Settings, flatten, merge
 
 _INHERITED = ("task", "algorithm", "data", "batch", "generation", "reward", "completions", "judge")
+_RENDERING = ("system_prompt", "chat_template_kwargs", "end_every_answer")
 
 
 class GenerateSettings(Settings):
@@ -32,45 +32,52 @@ class GenerateSettings(Settings):
 
 
 def evaluate(given: Mapping[str, Any], checkpoint: str | None) -> None:
-    values, stored = _settings(given, checkpoint)
+    values, stored = _settings(given, checkpoint, scored=True)
     run(merge(values, {"trainer": {"max_steps": 0}}), checkpoint=stored)
 
 
-def _settings(given: Mapping[str, Any], checkpoint: str | None) -> tuple[dict[str, Any], Checkpoint | None]:
-    """The given settings over those of the run: for a checkpoint, and for an export if no algorithm is named."""
-    path = (given.get("model") or {}).get("path") if isinstance(given.get("model"), Mapping | None) else None
+def _settings(given: Mapping[str, Any], checkpoint: str | None, scored: bool) -> tuple[dict, Checkpoint | None]:
+    """The given settings over those of the run: for a checkpoint, and for an export if no algorithm is named.
+
+    Unless `scored`, the run's data, rewards and judge are not wanted.
+    """
+    path, wanted = flatten(given).get("model.path"), {"algorithm._target_"}
+    if scored:
+        wanted |= {key for key in REFERENCES if key.startswith(("algorithm.", "data.", "reward.", "judge."))}
     if checkpoint:
         stored = Checkpoint.find(checkpoint)
-        name, folder = stored.state["run"]["identity"]["algorithm"], stored.folder.absolute().parent.parent
-        base = {"algorithm": {"_target_": name.lower(), **stored.state["head_settings"]}}
-        return _over(base | _run_settings(folder) | {"model": stored.state["model"]}, given), stored
+        inherited = _inherited(StoredRun.of(stored), given, wanted | ({"model.lora.path"} if scored else set()))
+        model = stored.model.model_dump(exclude={"lora": {"path"}}) | {"path": path or base_model(stored)}
+        return merge(merge({"model": model}, inherited), given), stored
     if not (path or given.get("task")):
         raise UserError("name what to use: checkpoint=RUN_FOLDER, or model.path=EXPORT")
     if not path or "_target_" in (given.get("algorithm") or {}):
         return dict(given), None
-    source = Source(str(path))
+    source = Source(str(path), unsteered=True)
     name = "ilql" if "q_heads" in source.head_settings else "reward" if source.classifier else "sft"
     if (trained := str(source.exported.get("trained_with")).lower()) in ALGORITHMS and trained != "gkd":
         name = trained
-    inherited = _run_settings(source.folder.absolute().parent) if source.exported else {}
-    if inherited.pop("judge", None):
+    inherited = {}
+    if source.exported and (stored_run := StoredRun.around(source.folder)):
+        inherited = _inherited(stored_run, given, {key for key in wanted if not key.startswith("judge.")})
+        # An export may have been made with another strength of steering than its run had.
+        inherited["algorithm"] = {k: x for k, x in inherited["algorithm"].items() if k not in source.head_settings}
+    if inherited.pop("judge", None) and scored:
         console.say("A win rate needs the starting model: for that, use checkpoint=RUN_FOLDER.")
-    return _over({"algorithm": {"_target_": name}} | inherited, given), None
+    return merge(merge({"algorithm": {"_target_": name}}, inherited), given), None
 
 
-def _run_settings(folder: Path) -> dict[str, Any]:
-    if not ((folder / "config.yaml").exists() and (folder / "run.json").exists()):
-        return {}
-    saved = yaml.safe_load((folder / "config.yaml").read_bytes())
-    return {group: saved[group] for group in _INHERITED if group in saved} | {"run": {"seed": saved["run"]["seed"]}}
-
-
-def _over(base: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    if "generation" in base:  # so that `generation.top_k` has its effect, and not only `generation.eval.top_k`
-        base["generation"] = base["generation"]["eval"]
-    if "data" in base and ((given.get("data") or {}).get("eval") or base["data"]["eval"]):
-        base["data"] |= {"train": [], "holdout": 0}  # which need no longer be there
-    return merge(base, given)
+def _inherited(stored: StoredRun, given: Mapping[str, Any], wanted: set[str]) -> dict[str, Any]:
+    settings = stored.settings
+    values = {group: settings[group] for group in _INHERITED if group in settings}
+    values["run"] = {key: value for key, value in settings["run"].items() if key in ("seed", "date")}
+    generation = values.setdefault("generation", {})
+    generation |= generation.pop("eval", {})  # so that `generation.top_k` has its effect, not only `generation.eval.*`
+    if flatten(given).get("data.eval") or not values["data"].get("holdout"):
+        values["data"]["holdout"] = 0
+        if flatten(given).get("data.eval") or stored.names("data.eval"):
+            wanted = wanted - {"data.train"}  # which need no longer be there
+    return merge(values, stored.references(given, wanted))
 
 
 def generate(given: Mapping[str, Any], checkpoint: str | None, options: Mapping[str, Any]) -> None:
@@ -80,20 +87,24 @@ def generate(given: Mapping[str, Any], checkpoint: str | None, options: Mapping[
         raise UserError("output=FILE takes the replies to prompts=FILE")
     if output and (output.exists() or not output.absolute().parent.is_dir()):
         raise UserError(f"output={output} must be a new file in a folder that exists")
-    values, stored = _settings(given, checkpoint)
+    values, stored = _settings(given, checkpoint, scored=False)
     kind = algorithm_class((values.get("algorithm") or {}).get("_target_", "sft"))
     if kind.answers == "ranked":
         raise UserError("a reward model gives scores, not text. Use it as reward.model, or with nemo-rl eval.")
-    values |= {"reward": {}, "judge": {}, "task": None, "data": given.get("data", {})}
+    rendering = {key: value for key, value in values.get("data", {}).items() if key in _RENDERING}
+    values |= {"reward": {}, "judge": {}, "task": None, "data": merge(rendering, given.get("data", {}))}
     values |= {} if kind.steer else {"algorithm": {"_target_": "sft"}}
     with TemporaryDirectory() as scratch:
         job = Job(merge({"run": {"dir": scratch}}, merge(values, {"trainer": {"max_steps": 0}})))
         algorithm, trainer = job.algorithm, job.trainer()
         trained_on = stored.state["algorithm"].get("chat") if stored else algorithm.source.exported.get("chat")
-        chat = next(bool(x) for x in (settings.chat, trained_on, algorithm.codec.templated) if x is not None)
-        limits = {"max_length": algorithm.context, "reply_length": algorithm.generation.evaluation.max_new_tokens}
-        columns = job.config.data.columns.model_dump(exclude_none=True)
-        reader = Reader(algorithm.codec, prompts=True, columns=columns, as_chat=chat, **limits)  # type: ignore[arg-type]
+        # A model that has a template but was not taught to end its turns is an instruct model once trained on chats.
+        chat = settings.chat if settings.chat is not None else trained_on
+        chosen = {} if chat is None or "data.format" in flatten(given) else {"format": "chat" if chat else "raw"}
+        if chosen.get("format") == "chat" and settings.chat is None and algorithm.codec.template.is_instruct:
+            chosen = {"format": "auto"}  # which leaves a rendered prompt alone
+        data, reply = job.config.data.model_copy(update=chosen), algorithm.generation.evaluation.max_new_tokens
+        reader = Reader(algorithm.codec, prompts=True, settings=data, max_length=algorithm.context, reply_length=reply)
         rows = reader.all(Records("prompts", [settings.prompts])) if settings.prompts else None
         host: Any = trainer.strategy
         with host.running("generate"), signals.obeying():
@@ -125,8 +136,9 @@ def _converse(algorithm: Algorithm, reader: Reader) -> None:
     for number, line in enumerate(iter(lambda: algorithm.host.topology.from_first(ask), ""), 1):
         if not line.strip():
             continue
-        if isinstance(row := reader.read((f"line {number}", line.rstrip("\r\n"))), str):
-            console.say(f"error: no reply to prompts that {row}")
+        (reading,) = reader.read([(f"line {number}", line.rstrip("\r\n"))])
+        if reading.dropped:
+            console.say(f"error: no reply to prompts that {reading.dropped}")
             continue
-        (sample,) = algorithm.reply([row], algorithm.generation.evaluation, number).samples
+        (sample,) = algorithm.reply(reading.rows, algorithm.generation.evaluation, number).samples
         console.say(console.printable(sample.output, keep="\n\t"))

@@ -57,9 +57,11 @@ class Job:
             if (task := self.task) and group.get(key) == BUILT_IN:
                 group[key] = share(lambda: task.model(home, config.run.seed, role, weights))  # noqa: B023
         generation = config.generation.model_dump(exclude_unset=True)
-        return self.kind(
+        algorithm = self.kind(
             model, reward=dict(config.reward), optim=config.optim.model_dump(), generation=generation, **settings
         )
+        algorithm.date = config.run.date
+        return algorithm
 
     def take_task_models(self, strategy: MegatronStrategy) -> None:
         """Built-in models are kept in the run folder, so their weights are made only once it is open."""
@@ -67,8 +69,8 @@ class Job:
             self.algorithm = self._algorithm(strategy.folder.path / "task", True, strategy.topology.from_first)
 
     def data(self, train: Records = None, evaluation: Records = None) -> DataModule:
-        options = self.config.data.model_dump()
-        options |= {"train_files": options.pop("train"), "eval_files": options.pop("eval")}
+        options = self.config.data.model_dump(exclude_unset=True)
+        options |= {"train_files": options.pop("train", ()), "eval_files": options.pop("eval", ())}
         spare = self.task.eval() if self.task else ()
         return DataModule(train, evaluation, self.config.batch.size, spare_prompts=spare, **options)
 

@@ -10,12 +10,13 @@ from nemo_rl.policy import Blueprint, Head
 
 LAYERS = "decoder.layers."
 TARGET = "_target"
+STATISTICS = "statistics"  # what scaled and tied heads normalize their inputs by
 
 
 class Parameter(NamedTuple):
     weight: Weight
     trained: bool
-    target: bool  # of a target head, which is kept in fp32
+    head_state: bool  # see `is_head_state`
 
 
 def spans(blueprint: Blueprint, stages: int) -> list[range]:
@@ -53,7 +54,17 @@ def head_weights(heads: Sequence[Head], hidden: int, vocabulary: int) -> dict[st
                         axis,
                         padded=head.vocabulary and layer == "output",
                     )
+            if head.tied:
+                table[f"heads.{name}.direction_weight"] = Weight(((f"heads.{name}.direction.weight", hidden),), hidden)
+    if any(head.scaled for head in heads):
+        for name, size in (("hidden_scale", hidden), ("embedding_mean", hidden), ("embedding_scale", 1)):
+            table[f"heads.{STATISTICS}.{name}"] = Weight(((f"heads.{STATISTICS}.{name}", size),))
     return table
+
+
+def is_head_state(name: str) -> bool:
+    """Whether it is a target head's tensor or a statistic. Those have no gradient, are fp32, and are checkpointed."""
+    return followed(name) != name or name.startswith(f"heads.{STATISTICS}.")
 
 
 def followed(name: str) -> str:
@@ -70,7 +81,7 @@ def parameters(blueprint: Blueprint, stage: int, stages: int) -> dict[str, Param
     table |= a.adapters(model.lora.rank, frozen) if model.lora.rank else {}
     found = {}
     for name, weight in table.items():
-        here, trained = last, followed(name) == name
+        here, trained = last, not is_head_state(name)
         if name.startswith(LAYERS):
             layer = int(name.split(".")[2])
             here, trained = layer in span, layer >= frozen
@@ -81,5 +92,5 @@ def parameters(blueprint: Blueprint, stage: int, stages: int) -> dict[str, Param
         if model.lora.rank and not (name.startswith("heads.") or ".lora_" in name):
             trained = False
         if here:
-            found[name] = Parameter(weight, trained and blueprint.trained, followed(name) != name)
+            found[name] = Parameter(weight, trained and blueprint.trained, is_head_state(name))
     return found

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
@@ -57,15 +57,16 @@ class OptimSettings(Settings):
 class Head:
     """A two-layer network on the final hidden state, whose output starts at zero.
 
-    It gives one number, or with `vocabulary` one for each token. With `target` it has an fp32 copy,
-    `<name>_target`, that moves only in `Policy.move_targets`. With no `width` it is instead the
-    linear score of a sequence classifier.
+    It gives one number for each state. With no `width` it is instead the linear score of a sequence classifier.
     """
 
     name: str
     width: int | None
-    vocabulary: bool = False
-    target: bool = False
+    vocabulary: bool = False  # it has an output for each token
+    target: bool = False  # it has an fp32 copy, `<name>_target`, that moves only in `Policy.move_targets`
+    tied: bool = False  # it adds the dot product of the token's output embedding with a linear map of its input
+    scaled: bool = False  # it reads each feature divided by the size that `Policy.measure_head_inputs` found
+    logprobs: bool = False  # the log-softmax of its values over all tokens is wanted too
 
 
 SCORE_HEAD = Head("score", None)
@@ -120,7 +121,7 @@ class Blueprint:
 
     def usual_max_tokens(self, device: str) -> int:
         """Enough to keep a GPU busy. A CPU needs far fewer, so there it is what takes about 256 MiB."""
-        a, products = self.architecture, 1 + sum(head.vocabulary for head in self.heads) + bool(self.teacher)
+        a, products = self.architecture, 1 + sum(head.logprobs for head in self.heads) + bool(self.teacher)
         on_cpu = min(2048, max(384, (256 << 20) // (4 * (products * a.vocabulary + 20 * a.layers * a.hidden))))
         return on_cpu if device == "cpu" else 8192
 
@@ -135,8 +136,8 @@ class Blueprint:
 class Output(dict[str, Tensor]):
     """Numbers for each chosen token, all [B, A] in fp32 with zeros for padding.
 
-    `logprobs`; `entropy` if asked for; each head under its name, a vocabulary head being read at
-    the chosen token; and `<name>_logprobs`, the log-softmax of a trained vocabulary head there.
+    `logprobs`; `entropy` if asked for; each head under its name, a vocabulary or tied head being read
+    at the chosen token; and `<name>_logprobs` for a head that asks for them.
     With a teacher, a loss gets `divergence` in the place of `logprobs`.
     """
 
@@ -144,8 +145,17 @@ class Output(dict[str, Tensor]):
 Loss = Callable[[Batch, Output], tuple[Tensor, dict[str, Tensor]]]
 """Gives a micro-batch's shares of the loss and of any metrics."""
 
-Steer = Callable[[Tensor, dict[str, Tensor]], Tensor]
-"""Gives the logits to draw from, for log-probs [B, V] and the heads: scalar [B, 1], target [B, V]."""
+
+class FinalStates(NamedTuple):
+    """N final hidden states, and the layers that can be applied to them."""
+
+    hidden: Tensor  # [N, H]
+    logits: Callable[[Tensor], Tensor]  # the output layer, from [N, H] to [N, V] in fp32
+    head: Callable[[str], Tensor]  # by name: [N, 1], a vocabulary head's [N, V], or a tied head's direction [N, H]
+
+
+Steer = Callable[[FinalStates], Tensor]
+"""Gives the logits to draw from."""
 
 
 @dataclass(frozen=True)
@@ -178,11 +188,17 @@ class Policy(Protocol):
     def score(self, parts: Sequence[Batch], reference: bool = False) -> Output:
         """The output for the episodes of all parts, in order; with `reference`, the starting model's."""
 
-    def update(self, batch: Batch, loss: Loss, lr: float) -> dict[str, float]:
+    def update(self, batch: Batch, loss: Loss, lr: float, head_lr: float | None = None) -> dict[str, float]:
         """One optimizer step, skipped if `loss` or `grad_norm` in the metrics that it returns is not finite."""
 
     def evaluate(self, batch: Batch, loss: Loss) -> dict[str, float]:
         """The loss and its metrics, with no update."""
+
+    def average(self, batch: Batch, function: Callable[[FinalStates], Tensor], every: int) -> np.ndarray:
+        """The mean of a function from N states to [N, K], over one in `every` state of each episode."""
+
+    def measure_head_inputs(self, batch: Batch) -> None:
+        """Fix the statistics by which scaled and tied heads normalize hidden states and output embeddings."""
 
     def move_targets(self, rate: float) -> None:
         """Move each target head towards its trained head by this share of the distance."""

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
@@ -38,7 +39,9 @@ class Settings(BaseModel):
         except ValidationError as error:
             # A misspelt key often causes the other faults, so it goes first.
             fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        path = [part for part in fault["loc"] if isinstance(part, str) and "[" not in part]
+        # Pydantic also names the member of a union that it tried.
+        path = [part for part in fault["loc"] if isinstance(part, str) and not re.search(r"\[|-|^(float|int)$", part)]
+        path = list(map(str, fault["loc"])) if fault["type"] == "extra_forbidden" else path
         key = ".".join(filter(None, [prefix, *path]))
         if fault["type"] == "extra_forbidden":
             key = next(iter(flatten({key: fault["input"]})), key)
@@ -74,11 +77,20 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    values: dict[str, Any] = {}
+    for key, value in flat.items():
+        group, _, rest = key.partition(".")
+        values = merge(values, {group: nested({rest: value}) if rest else value})
+    return values
+
+
 def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in over.items():
-        nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        merged[key] = merge(base[key], value) if nested else value
+        both_groups = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = merge(base[key], value) if both_groups else value
     return merged
 
 

@@ -2,6 +2,7 @@
 
 import dense
 import tiny
+from dense_ilql import ilql
 from dense_offline import Offline
 
 from nemo_rl.settings import merge
@@ -20,6 +21,9 @@ _ILQL = _BASE | {
     "train": tiny.dialogues(),
     "batch": {"size": 6, "max_tokens": 60},
 }
+_TIED = merge(
+    _ILQL, {"algorithm": {"head_width": 12, "head_lr": 0.03, "target_every": 1, "cql_weight": 0, "beta": 4.0}}
+)
 _ONLINE = _BASE | {"train": tiny.prompts(), "batch": {"size": 3, "max_tokens": 60}}
 _PPO = _ONLINE | {
     "name": "ppo",
@@ -47,10 +51,17 @@ _GKD = _offline("gkd", teacher="teacher", beta=0.3, student_share=0.5, temperatu
 
 # Name: the algorithm, the model, and what differs.
 CASES = {
-    "ilql_tied": (_ILQL, "gpt2_heads", {}),
-    "ilql_one_q": (_ILQL, "llama_head", {"batch": {"max_tokens": 7}}),
+    "ilql": (_TIED, "llama", {"algorithm": {"gamma": 1.0}}),
+    "ilql_two_q": (
+        _TIED,
+        "gpt2",
+        {"algorithm": {"q_heads": 2, "cql_weight": 0.1, "td_lambda": 0.6, "target_rate": 0.4}},
+    ),
+    "ilql_lora": (_TIED, "gpt2", {"model": {"lora": "gpt2_adapter", "recompute": True}, "batch": {"max_tokens": 7}}),
+    "ilql_full": (_ILQL, "gpt2_heads", {}),
+    "ilql_full_one_q": (_ILQL, "llama_head", {"batch": {"max_tokens": 7}}),
     "ilql_frozen_recomputed": (_ILQL, "gpt2_heads", {"model": {"num_layers_unfrozen": 2, "recompute": True}}),
-    "ilql_lora_recomputed": (_ILQL, "gpt2_heads", {"model": {"lora": "gpt2_adapter", "recompute": True}}),
+    "ilql_full_lora": (_ILQL, "gpt2_heads", {"model": {"lora": "gpt2_adapter", "recompute": True}}),
     "ilql_one_row": (_ILQL, "llama_head", {"batch": {"size": 1}}),
     "ppo": (_PPO, "gpt2", {"model": {"offload_reference": True}, "batch": {"max_tokens": 1000}}),
     "ppo_frozen": (_PPO, "llama", {"model": {"num_layers_unfrozen": 1}}),
@@ -93,4 +104,4 @@ def case(name, models, /, **changes):
 
 def densely(job):
     online = {"ppo": dense.PPO, "grpo": dense.GRPO, "rloo": dense.RLOO, "rft": dense.RFT}
-    return dense.ilql(job) if job["name"] == "ilql" else online.get(job["name"], Offline)(job)()
+    return ilql(job) if job["name"] == "ilql" else online.get(job["name"], Offline)(job)()

@@ -5,7 +5,8 @@ import pytest
 
 # Before huggingface_hub reads it. Every test run starts with an empty cache, and leaves the user's alone.
 _CACHE = tempfile.TemporaryDirectory()
-os.environ |= {"HF_ASSETS_CACHE": _CACHE.name, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ |= {"HF_ASSETS_CACHE": _CACHE.name, "XDG_STATE_HOME": _CACHE.name}
+os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 import tiny  # noqa: E402
 import torch  # noqa: E402

@@ -3,12 +3,10 @@
 import copy
 import math
 import zlib
-from pathlib import Path
 
 import numpy as np
 import tiny
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 
@@ -17,7 +15,7 @@ def encode(text):
 
 
 def decode(tokens):
-    return "".join(tiny.TOKENS[token] for token in tokens if token > tiny.EOS and token not in tiny.ENDS)
+    return "".join(tiny.TOKENS[token] for token in tokens if token not in tiny.ENDS)
 
 
 def noise(stream, position, lane):
@@ -31,7 +29,7 @@ def noise(stream, position, lane):
 class Model:
     """A language model with two-layer heads, and AdamW on what is not frozen."""
 
-    def __init__(self, settings, heads, optim, language=True):
+    def __init__(self, settings, heads, optim, language=True, head_lr=None):
         self.lm = AutoModelForCausalLM.from_pretrained(settings["path"], attn_implementation="eager").eval()
         lora, unfrozen = settings.get("lora"), settings.get("num_layers_unfrozen")
         if lora:
@@ -46,19 +44,28 @@ class Model:
                 module.requires_grad_(True)
         if not (language or self.lm.config.tie_word_embeddings):
             self.lm.lm_head.requires_grad_(False)
-        self.heads = {name: x.clone().requires_grad_("_target" not in name) for name, x in heads.items()}
+        self.heads = {
+            name: x.clone().requires_grad_("_target" not in name and "statistics" not in name)
+            for name, x in heads.items()
+        }
         named = {name.replace(".default", ""): x for name, x in self.lm.named_parameters()} | self.heads
         if self.lm.config.model_type == "gpt_neox":  # whose files have another name than its modules
             named["embed_out.weight"] = named.pop("lm_head.weight")
         self.trained = {name: x for name, x in named.items() if x.requires_grad}
         groups = [
             {
-                "params": [x for x in self.trained.values() if (x.dim() > 1) == matrix],
+                "params": [x for n, x in self.trained.items() if (x.dim() > 1, n in self.heads) == (matrix, head)],
+                "peak": head_lr if head and head_lr else optim["lr"],
                 "weight_decay": matrix * optim["weight_decay"],
             }
             for matrix in (True, False)
+            for head in (True, False)
         ]
         self.adam, self.optim = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=optim["eps"]), optim
+
+    @property
+    def output_weight(self):
+        return self.lm.get_output_embeddings().weight
 
     def run(self, tokens, hidden=False):
         """Logits and a function that gives a head's output, at every position."""
@@ -67,12 +74,17 @@ class Model:
             return output.hidden_states[-1][0]
 
         def head(name):
+            x = output.hidden_states[-1][0] * self.heads.get("heads.statistics.hidden_scale", 1)
             w = {
                 key: self.heads[f"heads.{name}.{key}"]
                 for key in ("hidden.weight", "hidden.bias", "output.weight", "output.bias")
             }
-            inner = (output.hidden_states[-1][0] @ w["hidden.weight"].T + w["hidden.bias"]).relu()
-            return inner @ w["output.weight"].T + w["output.bias"]
+            values = (x @ w["hidden.weight"].T + w["hidden.bias"]).relu() @ w["output.weight"].T + w["output.bias"]
+            if f"heads.{name}.direction.weight" not in self.heads:
+                return values
+            embeddings = self.output_weight.detach() - self.heads["heads.statistics.embedding_mean"]
+            embeddings = embeddings * self.heads["heads.statistics.embedding_scale"]
+            return values + x @ self.heads[f"heads.{name}.direction.weight"].T @ embeddings.T
 
         return output.logits[0], head
 
@@ -81,7 +93,7 @@ class Model:
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), self.optim["clip"])
         for group in self.adam.param_groups:  # the cosine of a run of three steps, down to a tenth
-            group["lr"] = self.optim["lr"] * (0.1 + 0.9 * [1, 0.75, 0.25][step - 1])
+            group["lr"] = group["peak"] * (0.1 + 0.9 * [1, 0.75, 0.25][step - 1])
         self.adam.step()
         return norm.item()
 
@@ -110,53 +122,16 @@ def outcome(models, steps, completions):
     return {"steps": steps, "weights": weights, "grads": grads, "outputs": [decode(x) for x in completions]}
 
 
-def ilql(case):
-    s, rows, size = case["algorithm"], case["train"], case["batch"]["size"]
-    model = Model(case["model"], load_file(Path(case["model"]["path"]) / "heads.safetensors"), case["optim"])
-    qs = [name for name in ("q1", "q2") if f"heads.{name}.output.bias" in model.heads]
-    rewards = np.array([row["reward"] for row in rows])
-    rewards = (rewards - rewards.mean()) / rewards.std()
-
-    def target(head):
-        return torch.stack([head(f"{q}_target") for q in qs]).amin(0).detach()
-
-    def terms(row, reward):
-        tokens = [token for turn in row["messages"] for token in encode(turn)] + [tiny.EOS]
-        chosen = [n % 2 == 1 for n, turn in enumerate(row["messages"]) for _ in turn] + [True]
-        states = [place - 1 for place in range(len(tokens)) if chosen[place]]
-        logits, head = model.run(tokens)
-        v, targets, q_values = head("v")[:, 0], target(head), [head(q) for q in qs]
-        for state, after in zip(states, [*states[1:], None], strict=True):
-            action = tokens[state + 1]
-            wanted = reward if after is None else s["gamma"] * v[after].detach()
-            gap = targets[state, action] - v[state]
-            yield torch.stack(
-                [
-                    sum((q[state, action] - wanted) ** 2 for q in q_values),
-                    (s["expectile"] if gap >= 0 else 1 - s["expectile"]) * gap**2,
-                    sum(-q[state].log_softmax(0)[action] for q in q_values),
-                    -(s["awac_beta"] * gap.detach()).exp() * logits[state].log_softmax(0)[action],
-                ]
-            )
-
-    steps = []
-    for step in (1, 2, 3):
-        chosen = range((step - 1) * size, step * size)
-        parts = torch.stack([term for n in chosen for term in terms(rows[n], rewards[n])]).mean(0)
-        loss = parts @ torch.tensor([1, 1, s["cql_weight"], s["awac_weight"]])
-        names = ("train/q_loss", "train/v_loss", "train/cql_loss", "train/awac_loss")
-        steps.append(dict(zip(names, parts.tolist(), strict=True)))
-        steps[-1] |= {"train/loss": loss.item(), "train/grad_norm": model.update(loss, step)}
-        for name, x in model.heads.items():
-            if "_target" in name and step % s["target_every"] == 0:
-                x.add_(s["target_rate"] * (model.heads[name.replace("_target", "")].detach() - x))
-
-    def steer(logits, head):
-        return logits.log_softmax(1) + s["beta"] * (target(head) - head("v"))
-
-    return outcome(
-        {"policy": model}, steps, model.sample(list(map(encode, case["eval"])), (0, 1), case["generation"], steer)
-    )
+def new_head(name, width):
+    """A scalar head as it starts with the seed 0."""
+    key = f"heads.{name.removesuffix('_target')}.hidden.weight"
+    uniform = np.random.default_rng([0, zlib.crc32(key.encode())]).random((width, 32), np.float32)
+    return {
+        f"heads.{name}.hidden.weight": torch.from_numpy((2 * uniform - 1) / 32**0.5),
+        f"heads.{name}.hidden.bias": torch.zeros(width),
+        f"heads.{name}.output.weight": torch.zeros(1, width),
+        f"heads.{name}.output.bias": torch.zeros(1),
+    }
 
 
 class Online:
@@ -225,13 +200,7 @@ class PPO(Online):
     def build(self):
         self.kl_weight, self.seen = self.s["kl_weight"], []
         width, (model, optim) = self.s["head_width"], (self.case["model"], self.case["optim"])
-        uniform = np.random.default_rng([0, zlib.crc32(b"heads.value.hidden.weight")]).random((width, 32), np.float32)
-        head = {
-            "heads.value.hidden.weight": torch.from_numpy((2 * uniform - 1) / 32**0.5),
-            "heads.value.hidden.bias": torch.zeros(width),
-            "heads.value.output.weight": torch.zeros(1, width),
-            "heads.value.output.bias": torch.zeros(1),
-        }
+        head = new_head("value", width)
         if self.s.get("critic") == "separate":
             return {"policy": Model(model, {}, optim), "critic": Model(model, head, optim, language=False)}
         return {"policy": Model(model, head, optim)}

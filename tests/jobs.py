@@ -76,7 +76,7 @@ def fit(job, folder, devices=1, callbacks=()):
         **{"accelerator": "cpu", "max_steps": 3, **job.get("trainer", {})},
     )
     data = nemo_rl.DataModule(
-        job["train"], job["eval"], job["batch"]["size"], **{"shuffle": False, **job.get("data", {})}
+        job["train"], job["eval"], job["batch"]["size"], **{"shuffle": False, "format": "raw", **job.get("data", {})}
     )
     try:
         with patch("nemo_rl.lightning.supervisor.write_page"):  # which would take longer than the run

@@ -92,7 +92,7 @@ def test_a_cap_that_cuts_most_replies_is_logged_and_named_once(models, tmp_path,
 
 
 def test_ilql_rewards_only_the_last_action_and_stays_finite(models):
-    ilql = nemo_rl.ILQL(models["gpt2"], awac_beta=10)
+    ilql = nemo_rl.ILQL(models["gpt2"], awac_beta=10, q_head="full")
     ilql.state |= {"reward_mean": 1, "reward_std": 2}
     dialogue = Episode(torch.arange(6).numpy(), torch.tensor([0, 1, 1, 0, 0, 1]).bool().numpy(), reward=5)
     batch = ilql.prepare(make_experience([dialogue]))
@@ -106,7 +106,7 @@ def test_ilql_rewards_only_the_last_action_and_stays_finite(models):
 
 
 def test_ilql_reports_equal_rewards_and_trains_on_fewer_rows_than_a_batch(models, tmp_path, capsys):
-    jobs.fit(case("ilql_tied", models, train=[row | {"reward": 0.1} for row in tiny.dialogues(3)]), tmp_path)
+    jobs.fit(case("ilql_full", models, train=[row | {"reward": 0.1} for row in tiny.dialogues(3)]), tmp_path)
     assert "every training reward is 0.1" in capsys.readouterr().out
     assert [(row["train/episodes"], row["train/updates"]) for row in jobs.metrics(tmp_path)[1:]] == [(3, 1)] * 3
 
@@ -119,7 +119,7 @@ def test_evaluation_sees_each_row_once_and_leaves_training_alone(models, tmp_pat
 
 
 def test_the_loss_on_evaluation_rows_is_the_loss_that_training_sees(models, tmp_path):
-    jobs.fit(case("ilql_tied", models, eval=tiny.dialogues()[:6]), tmp_path)
+    jobs.fit(case("ilql_full", models, eval=tiny.dialogues()[:6]), tmp_path)
     before, first = jobs.metrics(tmp_path)[:2]
     assert before["eval/loss"] == pytest.approx(first["train/loss"])
 

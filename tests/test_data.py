@@ -3,6 +3,7 @@
 import shutil
 
 import jobs
+import numpy as np
 import pytest
 import tiny
 from cases import case
@@ -12,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from nemo_rl.data.codec import Codec
 from nemo_rl.data.rows import Reader
+from nemo_rl.data.settings import DataSettings
 from nemo_rl.data.text import numbered
 from nemo_rl.errors import UserError
 from nemo_rl.models.source import Source
@@ -19,9 +21,11 @@ from nemo_rl.models.source import Source
 CHAT = [{"role": ["user", "assistant"][n % 2], "content": text} for n, text in enumerate(["hi", "yo", "why", "so"])]
 
 
-def read(path, records, prompts=False, answers="scored", **options):
-    reader = Reader(Codec(Source(str(path))), prompts, None if prompts else answers, **options)
-    return [reader.read(record) for record in numbered(records, "rows")]
+def read(path, records, prompts=False, answers="scored", max_length=999, **options):
+    settings = DataSettings(**{"format": "raw"} | options)
+    reader = Reader(Codec(Source(str(path))), prompts, None if prompts else answers, False, settings, max_length)
+    readings = reader.read(list(numbered(records, "rows")))
+    return [row for reading in readings for row in reading.rows or [reading.dropped]]
 
 
 def marked(path, record, **options):
@@ -48,7 +52,7 @@ def with_tokenizer(base, folder, tokenizer):
         ({"prompt": "", "completion": "c"}, "<s>C</S>"),
         ({"text": "abc"}, "aBC</S>"),
         ({"text": ""}, "<s></S>"),
-        ({"messages": ["ab", "c", "de", "f"]}, "abCdeF</S>"),
+        ({"messages": ["ab", "c", "de", "f"]}, "abC</S>deF</S>"),
         ({"messages": CHAT}, "<s><turn>u\nhi</s>\n<turn>a\nYO</S>\n<turn>u\nwhy</s>\n<turn>a\nSO</S>"),
         ({"messages": CHAT[:3]}, "<s><turn>u\nhi</s>\n<turn>a\nYO</S>"),
         ({"prompt": CHAT[:1], "completion": "yo"}, "<s><turn>u\nhi</s>\n<turn>a\nYO</S>"),
@@ -84,7 +88,7 @@ def test_a_tokenizer_that_prepends_a_space_neither_adds_nor_loses_one(models, tm
     assert marked(path, {"prompt": "a", "completion": "b"}) == "▁aB</S>"
     assert marked(path, {"prompt": "a ", "completion": "b"}) == "▁a▁B</S>"
     codec = Codec(Source(str(path)))
-    assert codec.reply(codec.prompt("a")[1], [8, 4], ()) == " ba"
+    assert codec.reply(np.array(codec.encode("a")), [8, 4], ()) == " ba"
     assert codec.stopper([" b"])([8])
 
 
@@ -161,7 +165,7 @@ def test_a_template_that_shows_reasoning_only_in_the_last_turn(models, tmp_path)
         "{{ m.content", "{{ '0' if loop.last and loop.index is even }}{{ m.content"
     )
     path = with_tokenizer(models["gpt2"], tmp_path, tokenizer)
-    assert marked(path, {"messages": CHAT}) == f"{ASKED}YO</S>\n<turn>u\nwhy</s>\n<turn>a\n0SO</S>"
+    assert marked(path, {"messages": CHAT}) == f"{ASKED}0YO</S>{ASKED}yo</s>\n<turn>u\nwhy</s>\n<turn>a\n0SO</S>"
 
 
 def test_a_model_with_no_template_can_be_given_one(models, tmp_path):
@@ -194,7 +198,7 @@ def test_the_start_shows_a_row_and_counts_what_was_changed(models, tmp_path, cap
     job = case("dpo", models, train=rows, eval=None, reward_fn=None, data={"max_length": 8, "shorten": True})
     for attempt in ("made", "cached"):
         jobs.fit(job, tmp_path / attempt)
-        assert capsys.readouterr().out.splitlines()[:9] == [
+        assert capsys.readouterr().out.splitlines()[:10] == [
             "data.train: 3 rows",
             "warning: 2 of 7 rows of data.train have two equal answers, and are left out. "
             "The first is data.train row 2.",
@@ -205,6 +209,7 @@ def test_the_start_shows_a_row_and_counts_what_was_changed(models, tmp_path, cap
             "warning: 1 of 7 rows of data.train have an empty answer. The first is data.train row 3.",
             "warning: 1 of 7 rows of data.train lose the start of their prompt to data.max_length=8. "
             "The first is data.train row 7.",
+            "data.train: the plain strings of 3 rows stay raw text, with no chat template (data.format).",
             "The first row, with [[its trained tokens]] marked:",
             "  a[[b</s>]]",
             "  a[[c</s>]]",
@@ -213,7 +218,7 @@ def test_the_start_shows_a_row_and_counts_what_was_changed(models, tmp_path, cap
 
 def test_long_rows_are_dropped_and_counted_and_none_left_is_an_error(models, tmp_path, capsys):
     long, short = ({"prompt": "a" * size, "completion": "b", "reward": size} for size in (10, 2))
-    job = case("ilql_tied", models, eval=None, reward_fn=None, data={"max_length": 8})
+    job = case("ilql_full", models, eval=None, reward_fn=None, data={"max_length": 8})
     jobs.fit(job | {"train": [long, short]}, tmp_path / "some")
     assert "1 of 2 rows of data.train are longer than data.max_length=8" in capsys.readouterr().out
     assert [(row["train/episodes"], row["train/updates"]) for row in jobs.metrics(tmp_path / "some")] == [(1, 1)] * 3
@@ -234,7 +239,7 @@ def test_long_rows_are_dropped_and_counted_and_none_left_is_an_error(models, tmp
         ({"messages": ["a", "b", "c"], "reward": 1}, "end with an answer"),
         ({"messages": CHAT[:1], "reward": 1}, "need an assistant turn"),
         ({"messages": [{"role": "user"}], "reward": 1}, "role and content"),
-        ({"conversations": [{"from": "tool", "value": "a"}], "reward": 1}, "a message is from 'tool'"),
+        ({"conversations": [{"from": "robot", "value": "a"}], "reward": 1}, "has the role 'robot'"),
         ({"Text": "a", "TEXT": "b", "reward": 1}, "two of its columns could be text"),
         ({"text": "a\ud83d", "reward": 1}, "half a character"),
         (3, "must be an object"),

@@ -24,7 +24,7 @@ from nemo_rl.rewards.function import Sample
 pytestmark = pytest.mark.usefixtures("elsewhere")
 
 
-@pytest.mark.parametrize("name", ["ilql_frozen_recomputed", "ilql_lora_recomputed", "ppo_frozen", "grpo_lora"])
+@pytest.mark.parametrize("name", ["ilql_frozen_recomputed", "ilql_full_lora", "ppo_frozen", "grpo_lora"])
 def test_hugging_face_reads_the_export_as_the_trained_model(name, models, tmp_path, monkeypatch):
     monkeypatch.setattr(budgets, "FILE_BYTES", 100_000 if "ppo" in name else 1 << 30)
     job, batch = case(name, models, generation={"temperature": 1}), engines.ragged(len(tiny.TOKENS))
@@ -44,7 +44,7 @@ def test_hugging_face_reads_the_export_as_the_trained_model(name, models, tmp_pa
 
 
 def test_an_ilql_export_decodes_as_the_run_did(models, tmp_path):
-    job = case("ilql_tied", models)
+    job = case("ilql_full", models)
     jobs.fit(job, tmp_path / "run")
     cli.main(["export", f"checkpoint={tmp_path}/run/checkpoints/step_3", f"output={tmp_path}/again"])
     for name in ("model.safetensors", "heads.safetensors"):
@@ -73,7 +73,7 @@ def test_peft_loads_an_adapter_exported_alone(family, models, tmp_path):
         Source("adapter")
 
 
-@pytest.mark.parametrize("name", ["ilql_tied", "ilql_one_q", "ilql_lora_recomputed"])
+@pytest.mark.parametrize("name", ["ilql_full", "ilql_full_one_q", "ilql_full_lora"])
 def test_the_exports_processor_makes_generate_follow_ilql(name, models):
     prompts = tiny.prompts()
     want = jobs.fit(case(name, models), "run").generate(prompts, temperature=0)
@@ -84,7 +84,7 @@ def test_the_exports_processor_makes_generate_follow_ilql(name, models):
 
     def replies(**options):
         ids = model.generate(**inputs, max_new_tokens=10, eos_token_id=tiny.ENDS, pad_token_id=tiny.EOS, **options)
-        texts = tokenizer.batch_decode(ids[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+        texts = [text.replace("</s>", "") for text in tokenizer.batch_decode(ids[:, inputs.input_ids.shape[1] :])]
         return [text.rstrip("6789") for text in texts]
 
     assert replies(logits_processor=[steering.Steering(model, "run/export")]) == want != replies()

@@ -62,7 +62,11 @@ def test_a_folder_gives_each_setting_its_own_split(tmp_path):
 
 @pytest.mark.parametrize(
     ("names", "message"),
-    [([], "cannot read"), (["a.jsonl", "LICENSE.txt"], "of one kind"), (["test.jsonl"], "no train split, only: test")],
+    [
+        ([], "has no data files"),
+        (["a.jsonl", "LICENSE.txt"], "may not be data"),
+        (["test.jsonl"], "no train split, only: test"),
+    ],
 )
 def test_a_doubtful_folder_is_refused(names, message, tmp_path):
     for name in names:

@@ -115,7 +115,7 @@ def test_fp32_training_equals_the_dense_version(name, models, tmp_path):
 @pytest.mark.parametrize("layout", ["dp2", "tp2_sp", "pp3", "tp2_pp2_dp2"])
 def test_layouts_over_nccl_equal_the_dense_version(layout, models, tmp_path):
     """One GPU is enough: each rank poses as a node of its own, so NCCL joins them through local sockets."""
-    (ranks, parallel), names = LAYOUTS[layout], ["ilql_tied", "ppo_lora_top", "grpo_small_cache"]
+    (ranks, parallel), names = LAYOUTS[layout], ["ilql", "ilql_full", "ppo_lora_top", "grpo_small_cache"]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "OMP_NUM_THREADS": "1"}
     shared |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     nodes = [shared | {"NODE_RANK": str(rank), "NCCL_HOSTID": f"node{rank}"} for rank in range(ranks)]
@@ -196,7 +196,7 @@ def test_bf16_starts_with_the_dense_versions_loss(name, models, tmp_path):
     assert jobs.metrics(tmp_path)[1]["train/loss"] == pytest.approx(want, rel=0.03)
 
 
-@pytest.mark.parametrize("name", ["ilql_tied", "ppo_lora_top", "dpo"])
+@pytest.mark.parametrize("name", ["ilql", "ilql_full", "ppo_lora_top", "dpo"])
 def test_bf16_resumes_where_it_stopped(name, models, tmp_path):
     jobs.fit(case(name, models, trainer=BF16), tmp_path / "whole")
     jobs.fit(case(name, models, trainer=BF16, preempt=1), tmp_path / "broken")

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from nemo_rl.batch import Batch
 from nemo_rl.data.codec import Codec
 from nemo_rl.data.rows import Reader
+from nemo_rl.data.settings import DataSettings
 from nemo_rl.data.text import numbered
 from nemo_rl.models.source import Source
 from nemo_rl.policy import Sampling
@@ -23,7 +24,7 @@ PAIRS = [
 
 
 def episodes(path, records):
-    reader = Reader(Codec(Source(path)), answers="plain")
+    reader = Reader(Codec(Source(path)), answers="plain", settings=DataSettings(format="raw"))
     return [row.episodes[0] for row in reader.all(numbered(records, "rows"))]
 
 

@@ -46,7 +46,7 @@ def assert_rate(folder, step, score):
     assert row["eval/baseline_length"] == jobs.metrics(folder)[0]["eval/length"]
 
 
-@pytest.mark.parametrize("name", ["sft", "dpo", "ipo_lora", "gkd", "ilql_tied", "rloo"])
+@pytest.mark.parametrize("name", ["sft", "dpo", "ipo_lora", "gkd", "ilql_full", "rloo"])
 def test_the_rate_is_against_the_starting_model_across_a_resume(name, models, tmp_path):
     for preempt in (2, None):
         jobs.fit(case(name, models, **EAGER, judge=LONGER, preempt=preempt), tmp_path)

@@ -57,7 +57,7 @@ def test_training_equals_the_dense_version(layout, name, trained, expected):
     assert_matches(trained(name, layout), expected(name))
 
 
-@pytest.mark.parametrize("name", ["ilql_tied", "ilql_lora_recomputed", "grpo_small_cache", "grpo_lora", "gkd"])
+@pytest.mark.parametrize("name", ["ilql_full", "ilql_full_lora", "grpo_small_cache", "grpo_lora", "gkd"])
 def test_the_products_that_only_large_models_use_give_the_same(name, models, expected, tmp_path, monkeypatch):
     monkeypatch.setattr("nemo_rl.mcore.kernels._ONEDNN_WEIGHTS", 0)
     monkeypatch.setattr("nemo_rl.mcore.kernels._ONEDNN_PART", 600)

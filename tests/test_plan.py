@@ -29,8 +29,8 @@ LLAMA_8B |= {
 
 @pytest.mark.parametrize("parallel", [{"tensor": 2}, {"pipeline": 2}, {}])
 def test_parameters_and_their_state_are_counted_exactly(parallel, models, tmp_path):
-    names = ["ilql_tied", "ppo_lora_top", "ppo_critic", "dpo", "reward", "gkd"]
-    precisions = dict(zip(names, ["bf16-mixed", "32-true"] * 3, strict=True))
+    names = ["ilql", "ilql_full", "ppo_lora_top", "ppo_critic", "dpo", "reward", "gkd"]
+    precisions = dict(zip(names, ["bf16-mixed"] + ["bf16-mixed", "32-true"] * 3, strict=True))
     work = {
         n: case(n, models, parallel=parallel, trainer={"precision": precisions[n], "max_steps": 1}, count=True)
         for n in names

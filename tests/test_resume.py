@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from nemo_rl import storage
 from nemo_rl.errors import UserError
 
-NAMES = ["ilql_tied", "ilql_lora_recomputed", "ppo", "ppo_lora_top", "ppo_critic"]
+NAMES = ["ilql", "ilql_full", "ilql_full_lora", "ppo", "ppo_lora_top", "ppo_critic"]
 NAMES += ["sft", "reward", "dpo", "ipo_lora", "cpo", "simpo", "orpo", "kto", "gkd"]
 SHUFFLED = {"data": {"shuffle": True}, "trainer": {"max_steps": 5}}  # an epoch has two or three steps
 
@@ -53,7 +53,7 @@ def test_a_resumed_run_is_exactly_the_unbroken_one(name, models, unbroken, tmp_p
     assert results(tmp_path) == results(unbroken(name))
 
 
-@pytest.mark.parametrize("name", ["ilql_tied", "ppo_lora_top"])
+@pytest.mark.parametrize("name", ["ilql_full", "ppo_lora_top"])
 def test_bf16_resumes_exactly(name, models, tmp_path):
     for folder, preempt in (("whole", None), ("broken", 1), ("broken", None)):
         jobs.fit(case(name, models, trainer={"precision": "bf16-mixed"}, preempt=preempt), tmp_path / folder)
@@ -97,12 +97,12 @@ def test_a_reward_that_uses_global_randomness_resumes_exactly(models, tmp_path):
 
 
 def test_a_finished_run_does_nothing_and_more_steps_continue_it(models, tmp_path):
-    jobs.fit(case("ilql_tied", models), tmp_path)
+    jobs.fit(case("ilql_full", models), tmp_path)
     before = contents(tmp_path)
     for steps in (3, 2):
-        jobs.fit(case("ilql_tied", models, trainer={"max_steps": steps}), tmp_path)
+        jobs.fit(case("ilql_full", models, trainer={"max_steps": steps}), tmp_path)
         assert contents(tmp_path) == before
-    jobs.fit(case("ilql_tied", models, trainer={"max_steps": -1, "max_epochs": 2}), tmp_path)
+    jobs.fit(case("ilql_full", models, trainer={"max_steps": -1, "max_epochs": 2}), tmp_path)
     assert [row["step"] for row in jobs.metrics(tmp_path)] == list(range(7))
     assert json.loads((tmp_path / "export/nemo_rl.json").read_text())["step"] == 6
 
@@ -138,14 +138,14 @@ def test_results_with_no_checkpoint_are_not_overwritten(models, tmp_path):
         jobs.fit(case("rloo", models), tmp_path)
 
 
-@pytest.mark.parametrize(("damage", "message"), [("cut", "not a whole checkpoint"), ("newer", "format 2")])
+@pytest.mark.parametrize(("damage", "message"), [("cut", "not a whole checkpoint"), ("newer", "format 3")])
 def test_a_checkpoint_that_cannot_be_read_is_named(damage, message, models, tmp_path):
     jobs.fit(case("rloo", models, preempt=1), tmp_path)
     (shard,), state = (tmp_path.glob("checkpoints/step_1/*.safetensors"), tmp_path / "checkpoints/step_1/state.json")
     if damage == "cut":
         shard.write_bytes(shard.read_bytes()[:-9])
     else:
-        state.write_text(json.dumps(json.loads(state.read_text()) | {"format": 2}))
+        state.write_text(json.dumps(json.loads(state.read_text()) | {"format": 3}))
     with pytest.raises(UserError, match=message):
         jobs.fit(case("rloo", models), tmp_path)
 
@@ -184,7 +184,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(models, unbroken, tmp_path
 
 
 def test_the_best_checkpoint_outlives_pruning_and_a_resume(models, tmp_path):
-    job = case("ilql_tied", models, **SHUFFLED, run={"keep": 1, "best": "train/lr"})
+    job = case("ilql_full", models, **SHUFFLED, run={"keep": 1, "best": "train/lr"})
     for preempt in (3, None):
         jobs.fit(job | {"preempt": preempt}, tmp_path)
     assert kept(tmp_path) == ["step_1", "step_5"]
@@ -203,7 +203,7 @@ def test_steps_that_are_not_finite_are_skipped_and_several_stop_the_run(models, 
             algorithm.state["reward_std"] = 1.0 if algorithm.step in (1, 3) else float("nan")
 
     with pytest.raises(UserError, match="stopped at step 6: in 3 steps in a row"):
-        jobs.fit(case("ilql_tied", models, trainer={"max_steps": 9}), tmp_path, callbacks=[Poison()])
+        jobs.fit(case("ilql_full", models, trainer={"max_steps": 9}), tmp_path, callbacks=[Poison()])
     rows = [(row["train/skipped"], row["train/loss"] is None) for row in jobs.metrics(tmp_path)[1:]]
     assert rows == [(0, False), (1, True), (0, False), (1, True), (1, True)]
 

@@ -1,8 +1,13 @@
 """Encoding once: in parallel, into a cache, and with a share held out."""
 
+import datetime
 import shutil
+import subprocess
+import sys
 import tracemalloc
+from pathlib import Path
 
+import datasets
 import jobs
 import pytest
 import tiny
@@ -12,6 +17,7 @@ import nemo_rl
 from nemo_rl.data.codec import Codec
 from nemo_rl.data.files import Records
 from nemo_rl.data.rows import Reader
+from nemo_rl.data.settings import DataSettings
 from nemo_rl.data.store import prepare
 from nemo_rl.errors import UserError
 from nemo_rl.models.source import Source
@@ -52,9 +58,14 @@ def test_the_cache_follows_the_data_the_tokenizer_the_template_and_the_limits(mo
     other = shutil.copytree(models["gpt2"], tmp_path / "other")
     tiny.tokenizer(tiny.TOKENS[:3] + tiny.TOKENS[:2:-1]).save_pretrained(other)
 
-    def made(answer="c", model=models["gpt2"], template=None, **limits):
+    def made(answer="c", model=models["gpt2"], template=None, max_length=99, **settings):
         tiny.write_jsonl(path, [{"prompt": chat, "completion": answer}])
-        reader = Reader(Codec(Source(str(model), template)), answers="plain", **limits)
+        reader = Reader(
+            Codec(Source(str(model), template)),
+            answers="plain",
+            max_length=max_length,
+            settings=DataSettings(**settings),
+        )
         return prepare(Records("data.train", [str(path)]), reader).fingerprint
 
     changed = [made("d"), made(model=other), made(template=f"x{tiny.TEMPLATE}"), made(max_length=9, shorten=True)]
@@ -91,3 +102,54 @@ def test_a_holdout_shares_no_prompt_with_training_and_is_part_of_the_run(models,
         jobs.fit(job | {"train": rows[::40]}, tmp_path / "one")
     with pytest.raises(UserError, match="Remove one of the two"):
         nemo_rl.DataModule(rows, rows, holdout=0.1)
+
+
+def test_the_cache_holds_values_that_json_has_no_type_for(models, tmp_path, cache):
+    rows = [{"prompt": prompt * 20, "day": datetime.date(2020, 1, 2), "raw": b"\xff"} for prompt in tiny.prompts(200)]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet")
+    codec = Codec(Source(models["gpt2"]))
+    store = prepare(Records("data.train", [str(tmp_path / "a.parquet")]), Reader(codec, prompts=True))
+    assert store[7].extra == {"day": datetime.date(2020, 1, 2), "raw": b"\xff"}
+    given = [{"prompt": "a", "any": range(3)}]
+    assert prepare(Records("data.train", given=given), Reader(codec, prompts=True))[0].extra == {"any": range(3)}
+
+
+def test_the_least_recently_used_entries_go_when_the_cache_is_too_large(models, cache, monkeypatch):
+    reader = Reader(Codec(Source(models["gpt2"])), answers="plain")
+    sets = [Records("data.train", given=tiny.answered(count)) for count in (200, 201, 202)]
+    prepare(sets[0], reader)
+    (oldest,) = cache.iterdir()
+    in_use = prepare(sets[1], reader)
+    monkeypatch.setenv("NEMO_RL_CACHE_GIB", str(2.5 * sum(path.stat().st_size for path in oldest.iterdir()) / 2**30))
+    prepare(sets[0], reader)
+    prepare(sets[2], reader)
+    assert len(list(cache.iterdir())) == 2 and oldest.exists() and len(contents(in_use)) == 201
+
+
+@pytest.mark.parametrize("name", ["rows", "index", "about.json"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-9])])
+def test_a_damaged_entry_is_filled_again(name, damage, models, cache):
+    records, reader = Records("data.train", given=tiny.answered()), Reader(Codec(Source(models["gpt2"])), True)
+    want = contents(prepare(records, reader))
+    damage(next(cache.iterdir()) / name)
+    assert contents(prepare(records, reader)) == want
+
+
+_FILLING = """
+import pathlib, sys, time
+from nemo_rl import storage
+from nemo_rl.data import cache
+storage.cache = lambda kind: pathlib.Path(sys.argv[1])
+cache.fetch("key", lambda folder: (print(flush=True), time.sleep(60)), lambda folder: folder.stat())
+"""
+
+
+def test_what_a_killed_fill_leaves_is_cleared_and_a_live_one_is_left_alone(models, cache):
+    records, reader = Records("data.train", given=tiny.answered()), Reader(Codec(Source(models["gpt2"])), True)
+    with subprocess.Popen([sys.executable, "-c", _FILLING, cache], stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        prepare(records, reader)
+        assert len(list(cache.glob(".*"))) == 1
+        other.kill()
+    prepare(records, reader)
+    assert list(cache.glob(".*")) == []

@@ -3,10 +3,12 @@
 import copy
 import json
 import random
+import re
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 TOKENS = ["<s>", "<turn>", "</s>", *"abcdefghijklmnopqrstuvwxyz0123456789 \n"]  # 41, an odd count
@@ -54,6 +56,52 @@ def tokenizer(tokens=TOKENS, merges=()):
     made.add_special_tokens({"additional_special_tokens": ["<turn>"]})
     made.chat_template = TEMPLATE
     return made
+
+
+DEEPSEEK_EOS = "<\uff5cend\u2581of\u2581sentence\uff5c>"
+_MARKER = re.compile(
+    r"<[|\uff5c][^<>\s'\"]*>|<[a-z_]+\|>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]|</?think>|</?assistant>"
+)
+_ENDS = ["<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|eot|>", DEEPSEEK_EOS]
+_ENDS += ["<|END_OF_TURN_TOKEN|>", "<|content_model_end_sampling|>", "</assistant>"]
+
+
+def chat_tokenizer(template, base=False):
+    """Bytes, a few merges and the template's markers as special tokens; and the EOS ids that its real model has."""
+    merges = [("\u010a", "\u010a"), ("\u0120", "H"), ("e", "l"), (">", "\u010a"), (".", "\u010a")]
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    core = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, merges))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
+    markers = sorted(set(_MARKER.findall(template)))
+    eos = DEEPSEEK_EOS if "<\uff5cUser" in template else "</s>"
+    made = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token=eos, chat_template=template)
+    made.add_special_tokens({"additional_special_tokens": markers})
+    ends = (
+        ["<|return|>", "<|call|>"]
+        if "<|return|>" in markers
+        else ["<|user|>", "<|observation|>"]
+        if "[gMASK]" in template
+        else _ENDS
+    )
+    return made, made.convert_tokens_to_ids([eos, *(end for end in ends if end in markers and not base)])
+
+
+def codec(template, base=False, date=None):
+    from nemo_rl.data.codec import Codec
+
+    tokenizer, ends = chat_tokenizer(template, base)
+    architecture = SimpleNamespace(vocabulary=len(tokenizer))
+    return Codec(
+        SimpleNamespace(tokenizer=tokenizer, eos_ids=frozenset(ends), architecture=architecture, label="it"), date
+    )
+
+
+def save_chat_model(folder, template, base=False):
+    tokenizer, ends = chat_tokenizer(template, base)
+    shape = {"vocab_size": len(tokenizer), "num_hidden_layers": 2, "max_position_embeddings": 1024}
+    save_model(folder, "llama", **shape, eos_token_id=ends, bos_token_id=tokenizer.bos_token_id)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def save_model(folder, family, heads=0, seed=0, classifier=False, **changes):
@@ -118,7 +166,8 @@ def dialogues(count=18):
     for number in range(count):
         turns = [rng.choice([*prompts, word(rng, 1, 9)]), word(rng, 0, 20 if number % 2 else 1)]
         turns += [word(rng, 1, 4), word(rng, 1, 6)] if number % 3 == 0 else []
-        rows.append({"messages": turns, "reward": rng.uniform(-1, 3)})
+        reward = rng.uniform(-1, 3)
+        rows.append({"messages": turns, "reward": [1.5 - reward, 2 * reward] if number % 6 == 0 else reward})
     return rows
 
 

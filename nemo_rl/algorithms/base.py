@@ -4,6 +4,7 @@ A step is one Lightning batch: episodes, `make_experience`, `prepare`, and then 
 which is one optimizer step on `loss`.
 """
 
+import datetime
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -19,8 +20,10 @@ from pytorch_lightning import LightningModule
 from torch import Tensor
 
 from nemo_rl.batch import Batch, Episode
-from nemo_rl.data.codec import Chat, Codec
-from nemo_rl.data.rows import Answers, Reader, Row
+from nemo_rl.data.codec import Codec
+from nemo_rl.data.drafts import Answers
+from nemo_rl.data.messages import Chat
+from nemo_rl.data.rows import Reader, Row
 from nemo_rl.data.store import Facts
 from nemo_rl.data.text import numbered
 from nemo_rl.errors import UserError
@@ -72,24 +75,42 @@ class Algorithm(LightningModule):
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
-        groups = merge(self.defaults, {"optim": optim or {}, "generation": generation or {}})
         functions = {name: fn for name, fn in (("fn", reward_fn), ("metric_fn", metric_fn)) if fn}
-        self.model_settings = ModelSettings.parse(model if isinstance(model, Mapping) else {"path": model}, "model")
-        self.optim = OptimSettings.parse(groups["optim"], "optim")
-        self.generation = GenerationSettings.parse(groups["generation"], "generation")
-        self.reward = RewardSettings.parse({**(reward or {}), **functions}, "reward")
-        self.source = Source(self.model_settings.path, self.model_settings.chat_template)
-        stored = {name: x for name, x in self.source.head_settings.items() if name in self.head_settings}
-        self.settings: Any = self.Settings.parse(stored | settings, "algorithm")
-        self.panel = Panel(self.reward)
+        self._given = {
+            "model": model if isinstance(model, Mapping) else {"path": model},
+            "optim": optim or {},
+            "generation": generation or {},
+            "reward": {**(reward or {}), **functions},
+            "algorithm": settings,
+        }
         self.policies: dict[str, Policy] = {}
-        self.state: dict[str, float] = {"bad_steps": 0}  # what a checkpoint keeps besides tensors
+        self.state: dict[str, Any] = {"bad_steps": 0}  # what a checkpoint keeps besides tensors
         self.memo: dict[str, Tensor] = {}  # host tensors that it keeps too, the same on every rank
         self.metrics: dict[str, float] = {}  # of the step in progress
+        self.date: datetime.date | None = None  # the run's, for chat templates
+        self._read_settings(self._given)
+
+    def inherit(self, stored: Group) -> None:
+        """On a resume, take each setting that was not given from the stored run."""
+        groups = merge({name: stored.get(name, {}) for name in self._given}, self._given)
+        if groups != self._given:
+            self._read_settings(groups)
+
+    def _read_settings(self, given: Group) -> None:
+        groups = merge(self.defaults, given)
+        self.model_settings = model = ModelSettings.parse(groups["model"], "model")
+        self.optim = OptimSettings.parse(groups["optim"], "optim")
+        self.generation = GenerationSettings.parse(groups["generation"], "generation")
+        self.reward = RewardSettings.parse(groups["reward"], "reward")
+        self.source = Source(model.path, model.chat_template, unsteered=self.steer is not None)
+        exported = {name: x for name, x in self.source.head_settings.items() if name in self.head_settings}
+        self.settings: Any = self.Settings.parse(exported | dict(groups["algorithm"]), "algorithm")
+        self.panel = Panel(self.reward)
+        vars(self).pop("codec", None)
 
     @cached_property
     def codec(self) -> Codec:
-        return Codec(self.source)
+        return Codec(self.source, self.date)
 
     def check_layout(self, tensor: int, pipeline: int) -> None:
         for plan in self.blueprints().values():
@@ -143,6 +164,10 @@ class Algorithm(LightningModule):
     def after_updates(self) -> None:
         """Called at the end of each step that updated the policy."""
 
+    def calibrate(self) -> dict[str, float]:
+        """Fit what decoding needs to the present weights, before an evaluation or a checkpoint. Gives metrics."""
+        return {}
+
     @property
     def passes(self) -> tuple[int, int]:
         """Epochs over a step's experience, and minibatches in each."""
@@ -159,7 +184,15 @@ class Algorithm(LightningModule):
 
     @property
     def data(self) -> Facts:
-        return self.trainer.datamodule.facts  # type: ignore[attr-defined]
+        return self._datamodule.facts
+
+    @property
+    def _datamodule(self) -> Any:
+        return self.trainer.datamodule  # type: ignore[attr-defined]
+
+    def training_sample(self, count: int) -> list[Row]:
+        """At most `count` training rows, the same at every call and on every rank."""
+        return self._datamodule.sample(count)
 
     @property
     def context(self) -> int:
@@ -237,7 +270,7 @@ class Algorithm(LightningModule):
     def generate(self, prompts: Sequence[str | Chat], **generation: Any) -> list[str]:
         """Replies of the trained policy, with any `generation.*` settings changed. Call it on every rank."""
         settings = DecodingSettings.parse(self.generation.evaluation.model_dump() | generation, "generation")
-        rows = Reader(self.codec, prompts=True).all(numbered(prompts, "prompts"))
+        rows = Reader(self.codec, prompts=True, settings=self._datamodule.settings).all(numbered(prompts, "prompts"))
         return [sample.output for sample in self.reply(rows, settings).samples]
 
     def reply(self, rows: Sequence[Row], settings: DecodingSettings, *turn: int) -> Rollouts:

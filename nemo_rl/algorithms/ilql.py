@@ -1,19 +1,23 @@
 """Implicit language Q-learning (Snell et al. 2022, arXiv:2206.11871).
 
-For each chosen token, with Q' the smaller target Q and V' the value of the next state:
+For each chosen token, with Q' the smaller target Q, and V' and G' the value and the return of the next state:
 
-    loss = sum over Q heads of (r + gamma V' - Q)^2 + cql_weight * cross-entropy of softmax(Q)
+    G    = r + gamma ((1 - lambda) V' + lambda G')
+    loss = sum over Q heads of (G - Q)^2 + cql_weight * cross-entropy of softmax(Q)
          + |expectile - 1[Q' < V]| (Q' - V)^2
          + awac_weight * exp(awac_beta (Q' - V)) * cross-entropy of the policy
 
 Decoding draws from `log pi + beta (Q' - V)`. Unlike the paper, and like trlx, one trunk carries the
-policy and all heads, and the last term trains that policy. Rewards are standardised over the data
-set and fall on an episode's last token.
+policy and all heads, and the last term trains that policy. The paper has lambda 0 and a Q head with
+weights for each token. Our tied head is `Q = u(h) + e . W h` for a hidden state h and the token's output
+embedding e, so steering by it is the output layer applied to `h + beta W h`.
 """
 
 import math
+from functools import cached_property
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,26 +25,38 @@ from nemo_rl import console
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.algorithms.settings import ILQLSettings
 from nemo_rl.batch import Batch
-from nemo_rl.policy import Head, Output
+from nemo_rl.models.kl_curve import BETAS, KLCurve
+from nemo_rl.policy import FinalStates, Head, Output
 
 _MAX_AWAC_WEIGHT = 100
+_CALIBRATION_ROWS, _CALIBRATION_STATES = 64, 1024
 
 
 class ILQL(Algorithm):
     Settings = ILQLSettings
     settings: ILQLSettings
-    defaults: ClassVar = {"generation": {"top_k": 20}}
+    defaults: ClassVar = {"optim": {"lr": 2e-5}, "generation": {"top_k": 20}}
     stands_alone = False  # its rewards are standardised over the training data
-    decoding_settings = frozenset({"beta"})
-    head_settings = frozenset({"q_heads", "head_width", "beta"})
+    decoding_settings = frozenset({"beta", "kl_budget"})
+    head_settings = frozenset({"q_head", "q_heads", "head_width", "beta", "kl_budget"})
+
+    @property
+    def _tied(self) -> bool:
+        return self.settings.q_head == "tied"
 
     @property
     def _qs(self) -> list[str]:
         return ["q1", "q2"][: self.settings.q_heads]
 
     def heads(self) -> tuple[Head, ...]:
-        width = self.head_width()
-        return Head("v", width), *(Head(name, width, vocabulary=True, target=True) for name in self._qs)
+        width, tied = self.head_width(), self._tied
+        kind = {
+            "tied": tied,
+            "scaled": tied,
+            "vocabulary": not tied,
+            "logprobs": not tied or self.settings.cql_weight > 0,
+        }
+        return Head("v", width, scaled=tied), *(Head(name, width, target=True, **kind) for name in self._qs)
 
     def setup(self, stage: str) -> None:
         mean, spread = self.data.reward_mean, self.data.reward_std
@@ -48,31 +64,92 @@ class ILQL(Algorithm):
         if self.data.size and not spread:
             console.say(f"warning: every training reward is {mean:g}, so ILQL can only imitate the data")
 
-    def prepare(self, batch: Batch) -> Batch:
-        rewards = (batch["rewards"] - self.state["reward_mean"]) / self.state["reward_std"]
-        return batch.add(token_rewards=batch.last * rewards[:, None].float())
+    @cached_property
+    def _calibration_batch(self) -> Batch:
+        return Batch.of(self.collect(self.training_sample(_CALIBRATION_ROWS)))
 
-    def _target_q(self, heads: dict[str, Tensor]) -> Tensor:
-        first, *others = (heads[f"{name}_target"] for name in self._qs)
-        return torch.minimum(first, *others) if others else first
+    def on_train_start(self) -> None:
+        if self._tied and self.step == 1 and not self.source.heads.shapes:
+            self.policy.measure_head_inputs(self._calibration_batch)
+
+    def prepare(self, batch: Batch) -> Batch:
+        rewards = batch.last * batch["rewards"][:, None]
+        for row, episode in enumerate(batch.episodes):
+            if episode.token_rewards is not None:
+                rewards[row, : len(episode.actions)] = torch.from_numpy(episode.token_rewards)
+        # The mean comes off once, at the end. Taken off each turn, it would change what a further turn is worth.
+        rewards = (rewards - batch.last.double() * self.state["reward_mean"]) / self.state["reward_std"]
+        # Each bootstrap adds the expectile's optimism and V's error, so `auto` has about one in a row of any length.
+        tokens, given = batch.mask.sum(1), self.settings.td_lambda
+        td_lambda = 1 - 1 / tokens if given == "auto" else torch.full_like(tokens, given, dtype=torch.float32)
+        return batch.add(token_rewards=rewards.float(), td_lambda=td_lambda)
 
     def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
-        s, mean, v = self.settings, batch.token_mean, output["v"]
-        returns = batch["token_rewards"] + s.gamma * batch.next(v.detach())
-        advantage = self._target_q(output) - v
+        s, mean, v, td_lambda = self.settings, batch.token_mean, output["v"], batch["td_lambda"][:, None]
+        bootstrapped = batch["token_rewards"] + s.gamma * (1 - td_lambda) * batch.next(v.detach())
+        returns = batch.discounted_sums(bootstrapped, s.gamma * td_lambda)
+        advantage = torch.stack([output[f"{q}_target"] for q in self._qs]).amin(0) - v
         weight = (s.awac_beta * advantage.detach()).clamp(max=math.log(_MAX_AWAC_WEIGHT)).exp()
         terms = {
             "q_loss": mean(torch.stack([(output[q] - returns) ** 2 for q in self._qs]).sum(0)),
             "v_loss": mean(torch.where(advantage < 0, 1 - s.expectile, s.expectile) * advantage**2),
-            "cql_loss": -mean(torch.stack([output[f"{q}_logprobs"] for q in self._qs]).sum(0)),
             "awac_loss": -mean(weight * output["logprobs"]),
         }
-        loss = terms["q_loss"] + terms["v_loss"] + s.cql_weight * terms["cql_loss"] + s.awac_weight * terms["awac_loss"]
+        loss = terms["q_loss"] + terms["v_loss"]
+        if "q1_logprobs" in output:
+            terms["cql_loss"] = -mean(torch.stack([output[f"{q}_logprobs"] for q in self._qs]).sum(0))
+            loss = loss + s.cql_weight * terms["cql_loss"]
+        loss = loss + s.awac_weight * terms["awac_loss"]
         return loss, terms | {"q": mean(output["q1"]), "v": mean(v), "advantage_size": mean(advantage.abs())}
 
-    def after_updates(self) -> None:
-        if self.step % self.settings.target_every == 0:
-            self.policy.move_targets(self.settings.target_rate)
+    def update(self, batch: Batch, lr: float) -> dict[str, float]:
+        peak = self.settings.head_lr
+        if peak == "auto":  # Adam changes a layer's output in proportion to its number of inputs
+            peak = min(1e-3, 0.75 / self.source.architecture.hidden)
+        head_lr = None if peak is None else self.optim.model_copy(update={"lr": peak}).rate(self.step, self.host.steps)
+        return self.policy.update(batch, self.loss, lr, head_lr)
 
-    def steer(self, logprobs: Tensor, heads: dict[str, Tensor]) -> Tensor:
-        return logprobs + self.settings.beta * (self._target_q(heads) - heads["v"])
+    def after_updates(self) -> None:
+        s = self.settings
+        if self.step % s.target_every == 0:
+            self.policy.move_targets(max(s.target_rate, s.target_warmup * s.target_every / self.step))
+
+    @property
+    def _kl_curve(self) -> KLCurve:
+        """The run's latest, else that of the export which it started from. New heads do not steer at all."""
+        start = self.source.steering.get("kl_curve", {}) if self.source.heads.shapes else {"kl": [0.0] * len(BETAS)}
+        return KLCurve(**self.state.get("kl_curve", start))
+
+    @property
+    def beta(self) -> float:
+        """The strength of steering as a number."""
+        return self._kl_curve.strength(self.settings.beta, self.settings.kl_budget)
+
+    def calibrate(self) -> dict[str, float]:
+        step = self.trainer.global_step
+        if self.host.steps and (step or self.source.heads.shapes) and self.state.get("calibrated_at") != step:
+            batch = self._calibration_batch
+            kl = self.policy.average(batch, self._steering_kl, -(-batch.total_tokens // _CALIBRATION_STATES))
+            curve = {"kl": np.nan_to_num(kl).tolist(), "row_tokens": batch.total_tokens / len(batch)}
+            self.state |= {"kl_curve": curve, "calibrated_at": step}
+        measured = self._kl_curve.kl and 0 <= self.beta <= BETAS[-1]
+        return {"eval/beta": self.beta} | ({"eval/steering_kl": self._kl_curve.spent(self.beta)} if measured else {})
+
+    def _steering_kl(self, states: FinalStates) -> Tensor:
+        """[N, betas]: the KL of the steered policy from the language model, at each of `BETAS`."""
+        logprobs = states.logits(states.hidden).log_softmax(1)
+        q = states.logits(self._direction(states)) if self._tied else self._advantages(states)
+        steered = (torch.add(logprobs, q, alpha=beta).log_softmax(1) for beta in BETAS)
+        return torch.stack([(x.exp() * (x - logprobs)).sum(1) for x in steered], 1)
+
+    def _direction(self, states: FinalStates) -> Tensor:
+        """The smaller of two heads would not be linear in the hidden state, so tied heads steer by their mean."""
+        return torch.stack([states.head(f"{q}_target") for q in self._qs]).mean(0)
+
+    def _advantages(self, states: FinalStates) -> Tensor:
+        return torch.stack([states.head(f"{q}_target") for q in self._qs]).amin(0) - states.head("v")
+
+    def steer(self, states: FinalStates) -> Tensor:
+        if self._tied:
+            return states.logits(states.hidden + self.beta * self._direction(states))
+        return states.logits(states.hidden).log_softmax(1) + self.beta * self._advantages(states)

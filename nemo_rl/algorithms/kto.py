@@ -59,8 +59,9 @@ def mismatched(episodes: Sequence[Episode], context: int) -> list[Episode]:
         for number, episode in enumerate(own):
             other = before[number % len(before)]
             prompt, start = episode.prompt, len(other.prompt)
-            tokens = np.concatenate([prompt, other.tokens[start:]])[:context]
-            chosen = np.concatenate([np.zeros(len(prompt), bool), other.chosen[start:]])[:context]
+            answer = slice(start, other.starts[0] if other.starts else None)
+            tokens = np.concatenate([prompt, other.tokens[answer]])[:context]
+            chosen = np.concatenate([np.zeros(len(prompt), bool), other.chosen[answer]])[:context]
             end = np.flatnonzero(chosen)[-1] + 1
             crossed.append(Episode(tokens[:end], chosen[:end]))
     return crossed

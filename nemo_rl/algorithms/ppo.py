@@ -7,12 +7,13 @@
 A reply that is cut at the length limit ends its episode like any other.
 """
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nemo_rl.algorithms.base import Group
 from nemo_rl.algorithms.online import OnlineAlgorithm, clipped_objective
 from nemo_rl.algorithms.settings import PPOSettings
 from nemo_rl.batch import Batch
@@ -24,8 +25,8 @@ class PPO(OnlineAlgorithm):
     settings: PPOSettings
     defaults: ClassVar = {"optim": {"lr": 3e-5}}
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def _read_settings(self, given: Group) -> None:
+        super()._read_settings(given)
         self.state |= {"kl_weight": self.settings.kl_weight, "reward_count": 0, "reward_mean": 0, "reward_m2": 0}
 
     @property
@@ -49,7 +50,7 @@ class PPO(OnlineAlgorithm):
         if self.needs_reference:
             rewards -= self.state["kl_weight"] * (batch["old_logprobs"] - batch["reference_logprobs"])
             self.metrics["rollout/kl_weight"] = self.state["kl_weight"]
-        advantages = discounted_sums(rewards + s.gamma * batch.next(values) - values, s.gamma * s.gae_lambda)
+        advantages = batch.discounted_sums(rewards + s.gamma * batch.next(values) - values, s.gamma * s.gae_lambda)
         returns = advantages + values
         if (spread := returns[batch.mask].var(correction=0).item()) > 0:
             self.metrics["train/explained_variance"] = 1 - advantages[batch.mask].var(correction=0).item() / spread
@@ -98,14 +99,6 @@ class PPO(OnlineAlgorithm):
 
 def adapt(weight: float, kl: float, target: float, share_of_horizon: float) -> float:
     return weight * (1 + min(max(kl / target - 1, -0.2), 0.2) * min(share_of_horizon, 1))
-
-
-def discounted_sums(terms: Tensor, discount: float) -> Tensor:
-    """For each column, its term plus the discounted sum of those after it. Padding must be zero."""
-    sums = terms.numpy().T.copy()
-    for column in reversed(range(len(sums) - 1)):
-        sums[column] += discount * sums[column + 1]
-    return torch.from_numpy(sums.T.copy())
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Each algorithm's settings. They stand apart from it so that a mistake is found before Lightning has loaded."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -68,27 +68,42 @@ class GKDSettings(Settings):
     """Of both distributions in the divergence."""
 
 
+def _by_head(tied: Any, full: Any) -> Any:
+    """A default that follows `algorithm.q_head`. Those of the full head are the ones that trlx has."""
+    return Field(default_factory=lambda settings: full if settings.get("q_head") == "full" else tied)
+
+
 class ILQLSettings(Settings):
-    expectile: Annotated[float, Field(gt=0, lt=1)] = 0.7
-    """0.5 values the data's own policy; nearer 1, its best actions."""
-    gamma: Fraction = 0.99
-    """The discount for each token."""
-    cql_weight: NonNegativeFloat = 0.1
-    """Of the Q heads' cross-entropy."""
+    q_head: Literal["tied", "full"] = "tied"
+    """`tied` computes Q from the model's output embeddings. `full` is the paper's head, with weights for each token."""
+    beta: float | Literal["auto"] = "auto"
+    """The strength of steering. `auto` is the strength that spends `algorithm.kl_budget`. Training ignores it."""
+    kl_budget: PositiveFloat | None = None
+    """How far `beta=auto` steers from the model, as a KL in nats a token. By default 0.15, or less for long rows."""
+    expectile: Annotated[float, Field(gt=0, lt=1)] = _by_head(0.9, 0.7)
+    """At 0.5, V is the value of the policy that wrote the data. Nearer 1, it is the value of its best actions."""
+    gamma: Fraction = _by_head(1.0, 0.99)
+    """The discount for each token. Below 1, a good completion is worth more the sooner it ends."""
+    td_lambda: Fraction | Literal["auto"] = _by_head("auto", 0.0)
+    """Lambda of the returns that Q learns: 0 is one step, and 1 the row's rewards. `auto` is 1 - 1 / its tokens."""
+    cql_weight: NonNegativeFloat = _by_head(0.0, 0.1)
+    """The weight of the conservative Q-learning term, which costs each Q head a matmul with the vocabulary."""
     awac_weight: NonNegativeFloat = 1.0
-    """Of the model's cross-entropy."""
+    """The weight of the language model's cross-entropy."""
     awac_beta: NonNegativeFloat = 0.0
-    """At 0 the model learns by plain imitation."""
-    q_heads: Annotated[int, Field(ge=1, le=2)] = 2
-    """1 or 2."""
-    head_width: PositiveInt | None = None
-    """By default twice the hidden size. A Q head and its target each have width x vocabulary weights."""
-    target_rate: Fraction = 0.001
-    """The share of the way that the targets move."""
-    target_every: PositiveInt = 5
-    """Steps between their moves."""
-    beta: float = 1.0
-    """The strength of steering. It plays no part in training."""
+    """How much that cross-entropy favours tokens with a high advantage. At 0 the model imitates all the data."""
+    q_heads: Annotated[int, Field(ge=1, le=2)] = _by_head(1, 2)
+    """The number of Q heads, 1 or 2."""
+    head_width: PositiveInt | None = _by_head(256, None)
+    """The width of each head's hidden layer. `null` is twice the model's hidden size."""
+    head_lr: NonNegativeFloat | Literal["auto"] | None = _by_head("auto", None)
+    """The heads' learning rate. `auto` is 0.75 / the hidden size, and at most 0.001. `null` is `optim.lr`."""
+    target_rate: Fraction = _by_head(0.05, 0.001)
+    """The fraction of the way to its Q head that a target head moves at a time."""
+    target_every: PositiveInt = _by_head(1, 5)
+    """The number of steps between moves of the target heads."""
+    target_warmup: bool = _by_head(True, False)
+    """Whether the n-th move goes at least 1 / n of the way, so that the targets follow closely at first."""
 
 
 class OnlineSettings(Settings):

@@ -1,20 +1,22 @@
 """Between text and token ids. Training, rollouts and evaluation all go through here."""
 
+import datetime
 import hashlib
 import json
-from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from nemo_rl.data.template import BREAK, ChatTemplate
+from nemo_rl.data.turns import Turn
 from nemo_rl.errors import UserError
 from nemo_rl.models.source import Source
 
-Chat = list[dict[str, Any]]
-Turns = list[tuple[list[int], bool]]  # runs of ids, and whether the policy chose them
-
 _CONTEXT_TOKENS = 4  # enough to decode the next token as it reads in place
+_BATCH_CHARACTERS = 1 << 20  # that the tokenizer takes at once
 MAX_CHARACTERS = 1 << 24  # of a row's text: several million tokens, and seconds to encode
 
 
@@ -22,17 +24,26 @@ class UnusableRow(Exception):
     """A row that is left out and counted. The message ends the sentence "3 of 9 rows ..."."""
 
 
+class Span(NamedTuple):
+    ids: list[int]
+    trained: bool
+    starts_sequence: bool = False  # it does not follow the spans before it
+
+
 class Codec:
-    def __init__(self, source: Source) -> None:
+    """`date` is the one that a chat template is told is today's."""
+
+    def __init__(self, source: Source, date: datetime.date | None = None) -> None:
         self.tokenizer = tokenizer = source.tokenizer
-        self._path, self._vocabulary, self.eos_ids = (source.path, source.architecture.vocabulary, source.eos_ids)
+        self._vocabulary, self.eos_ids = source.architecture.vocabulary, source.eos_ids
         if not self.eos_ids:
-            raise UserError(f"model.path={source.path} has no EOS token, so no reply could end")
-        self._eos = min(self.eos_ids) if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-        self._bos = self._eos if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        self._adds_bos = tokenizer("")["input_ids"][:1] == [tokenizer.bos_token_id]
-        self._encode = lru_cache(8)(self._uncached)
-        self.templated = bool(tokenizer.chat_template)
+            raise UserError(f"{source.label} has no EOS token, so no completion could end")
+        self.eos = min(self.eos_ids) if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        self.bos = self.eos if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        self.adds_bos = tokenizer("")["input_ids"][:1] == [tokenizer.bos_token_id]
+        self._date = date or datetime.date.today()
+        self.template = ChatTemplate(tokenizer, self.eos_ids, self._date, source.label)
+        self._known: dict[str, list[int]] = {}
 
     @cached_property
     def digest(self) -> str:
@@ -40,108 +51,143 @@ class Codec:
         tokenizer = self.tokenizer
         rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else tokenizer.get_vocab()
         about = [rules, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
-        about += [sorted(self.eos_ids), self._vocabulary, self._adds_bos]
+        about += [sorted(self.eos_ids), self._vocabulary, self.adds_bos]
+        about += [self._date] if self.template.mentions("strftime_now") else []
         return hashlib.sha256(json.dumps(about, sort_keys=True, default=str).encode()).hexdigest()
 
-    def _uncached(self, text: str) -> list[int]:
+    @cached_property
+    def chat_stop_ids(self) -> frozenset[int]:
+        """A base model's EOS ids lack the token with which its template ends a turn."""
+        end = self.template.end_of_turn_id
+        return self.eos_ids if end is None or end >= self._vocabulary else self.eos_ids | {end}
+
+    @contextmanager
+    def batched(self, texts: Iterable[str]) -> Iterator[None]:
+        """Tokenize together the texts that the block is about to ask for, which is faster than one by one."""
+        batches: list[list[str]] = [[]]
+        size = 0
+        for text in dict.fromkeys(texts):
+            if len(text) < min(_BATCH_CHARACTERS // 8, MAX_CHARACTERS) and BREAK not in text:
+                size += len(text)
+                batches += [[]] if size > _BATCH_CHARACTERS * len(batches) else []
+                batches[-1].append(text)
+        try:
+            for batch in filter(None, batches):
+                self._known.update(zip(batch, self._tokenize(batch), strict=True))
+        except (UserError, TypeError, UnicodeError):
+            pass  # the row at fault is named when its turn comes
+        try:
+            yield
+        finally:
+            self._known = {}
+
+    def _tokenize(self, texts: list[str]) -> list[list[int]]:
+        if self.tokenizer.is_fast:
+            backend = self.tokenizer.backend_tokenizer
+            backend.no_truncation()  # which a reward function's call of the tokenizer may have left on
+            backend.no_padding()
+            rows = [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        else:
+            rows = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        if self._has_unknown_ids and (largest := max(max(ids, default=0) for ids in rows)) >= self._vocabulary:
+            raise UserError(f"its token id {largest} is beyond the model's vocabulary of {self._vocabulary}")
+        return rows
+
+    @cached_property
+    def _has_unknown_ids(self) -> bool:
+        return max(self.tokenizer.get_vocab().values()) >= self._vocabulary
+
+    def encode(self, text: str) -> list[int]:
+        if (ids := self._known.get(text)) is not None:
+            return ids
         if len(text) > MAX_CHARACTERS:
             raise UnusableRow(f"have more than {MAX_CHARACTERS:,} characters")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise UserError(f"its text has half a character, {text[error.start]!r}. Remove it.") from None
-        ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        if ids and max(ids) >= self._vocabulary:
-            raise UserError(f"its token id {max(ids)} is beyond the model's vocabulary of {self._vocabulary}")
-        return ids
+        first, *rest = text.split(BREAK)
+        return self._tokenize([first])[0] + [token for part in rest for token in self._after("\n", part)]
+
+    def _joined(self, before: str, text: str) -> list[int] | None:
+        """The ids of `text` where it follows `before`, or None if joining them would change the ids of `before`."""
+        known, joined = self.encode(before), self.encode(before + text)
+        return joined[len(known) :] if joined[: len(known)] == known else None
 
     def _after(self, before: str, text: str) -> list[int]:
-        """The ids of `text` where it follows `before`, whose own ids must not change.
+        """Where `text` cannot be joined on, it is encoded as after a line break.
 
-        Where joining them would change those, the text is encoded as after a line break: encoded
-        alone, it would get a leading space from some tokenizers.
+        Encoded alone, it would get a leading space from some tokenizers.
         """
-        for context in (before, "\n"):
-            known, joined = self._encode(context), self._encode(context + text)
-            if joined[: len(known)] == known:
-                return joined[len(known) :]
-        return self._encode(text)
+        for context in dict.fromkeys((before, "\n")):
+            if (ids := self._joined(context, text)) is not None:
+                return ids
+        return self.encode(text)
 
     def _opening(self, text: str) -> list[int]:
         """Starts with BOS if the tokenizer adds one, or if there would be no token at all."""
-        ids = self._encode(text)
-        return [self._bos, *ids] if not ids or (self._adds_bos and ids[0] != self._bos) else ids
+        ids = self.encode(text)
+        return [self.bos, *ids] if not ids or (self.adds_bos and ids[0] != self.bos) else ids
 
-    def _render(self, chat: Chat, open_reply: bool) -> str:
-        if not self.templated:
-            raise UserError(
-                f"it has chat messages, but model.path={self._path} has no chat template. "
-                "Give it one with model.chat_template=FILE.jinja, or use plain strings."
-            )
-        try:
-            return self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=open_reply)
-        except Exception as error:
-            raise UserError(f"the chat template refused it: {error}") from error
+    def _closed(self, ids: list[int], stops: frozenset[int]) -> list[int]:
+        return ids if ids and ids[-1] in stops else [*ids, self.eos]
 
-    def prompt(self, prompt: str | Chat) -> tuple[str, np.ndarray]:
-        """The text that the model reads, and its ids."""
-        text = prompt if isinstance(prompt, str) else self._render(prompt, True)
-        return text, np.array(self._opening(text) if isinstance(prompt, str) else self._encode(text), np.int32)
-
-    def text(self, text: str) -> Turns:
-        """A document: all of it is chosen but the first token."""
+    def document(self, text: str) -> list[Span]:
+        """All of it is trained but the first token."""
         ids = self._opening(text)
-        return [(ids[:1], False), (self._closed(ids[1:]), True)]
+        return [Span(ids[:1], False), Span(self._closed(ids[1:], self.eos_ids), True)]
 
-    def dialogue(self, turns: Sequence[str]) -> Turns:
-        """Plain strings, joined as they stand: a prompt, an answer, a prompt, an answer..."""
-        runs = [(self._opening(turns[0]), False)]
-        runs += [(self._after(turns[n - 1], turns[n]), n % 2 == 1) for n in range(1, len(turns))]
-        return [*runs[:-1], (self._closed(runs[-1][0]), True)]
+    def dialogue(self, texts: Sequence[str], given: int = 1, end_every_answer: bool = True) -> list[Span]:
+        """Plain strings, joined as they stand: a prompt, an answer, a prompt... The first `given` are not trained."""
+        spans, before = [Span(self._opening(texts[0]), False)], texts[0]
+        for number, text in enumerate(texts[1:], 1):
+            ids, before = self._after(before, text), text
+            if number % 2 and (end_every_answer or number == len(texts) - 1):
+                ids = self._closed(ids, self.eos_ids)
+                before = self.decode(ids[-1:]) if number + 1 < len(texts) else before
+            spans.append(Span(ids, number % 2 == 1 and number >= given))
+        return spans
 
-    def chat(self, chat: Chat, given: int = 0, whole: bool = False) -> Turns:
-        """Each assistant turn after the `given` messages is chosen, up to its end-of-turn token.
+    def chat(self, turns: Sequence[Turn], closed: bool = True) -> list[Span]:
+        """A turn goes on with the sequence so far if its context does, token for token, or else starts another."""
+        spans, exact = [], False
+        for turn, (end, gap, header) in zip(turns, self._joints(turns), strict=True):
+            ids = self._joined(end, gap) if exact and end else None
+            spans.append(Span(self.encode(turn.context), False, True) if ids is None else Span(ids, False))
+            ids = self._joined(header, turn.answer)
+            answer = self._after("\n", turn.answer) if ids is None else ids
+            spans.append(Span(self._closed(answer, self.chat_stop_ids) if closed else answer, True))
+            exact = spans[-1].ids == ids or not closed
+        return spans
 
-        With `whole`, the last one goes on to the end of the template's text.
+    def chat_texts(self, turns: Sequence[Turn]) -> Iterator[str]:
+        """What `chat` will most likely encode."""
+        for turn, (end, gap, header) in zip(turns, self._joints(turns), strict=True):
+            yield from (end, end + gap) if end else (turn.context,)
+            yield from (header, header + turn.answer)
+
+    def _joints(self, turns: Sequence[Turn]) -> Iterator[tuple[str, str, str]]:
+        """For each turn: the token that ended the one before, the text since then, and the end of the context.
+
+        The first two are empty where the context does not go on from the turn before. A tokenizer starts anew at a
+        special token, so these short texts are enough to encode each part as it would be in the whole.
         """
-        runs: Turns = []
-        numbers = [n for n, message in enumerate(chat) if message["role"] == "assistant" and n >= given]
-        done, final = "", self._render(chat[: numbers[-1] + 1], False)
-        for number in numbers:
-            before = self._render(chat[:number], True)
-            after = final if number == numbers[-1] else self._as_earlier_turn(chat[: number + 1], before, final)
-            if not (before.startswith(done) and after.startswith(before)):
-                raise UserError("the chat template rewrites earlier turns, so the assistant's tokens cannot be found")
-            gap, reply = before[len(done) :], after[len(before) :]
-            runs.append((self._after(self._tail(runs), gap) if runs else self._encode(gap), False))
-            ids = self._after(gap, reply)
-            ends = [place + 1 for place, token in enumerate(ids) if token in self.eos_ids] or [len(ids)]
-            runs += [(ids[: ends[-1]], True), (ids[ends[-1] :], False)]
-            done = after
-        return [*runs[:-2], (runs[-2][0] + runs[-1][0] if whole else self._closed(runs[-2][0]), True)]
+        done, usual = Turn("", ""), self.template.generation_prompt
+        for turn in turns:
+            end, gap = "", ""
+            if done.answer and turn.context.startswith(text := done.context + done.answer):
+                stop = self.template.stops.search(done.answer)
+                end, gap = stop[0] if stop else done.answer, turn.context[len(text) :]
+            yield end, gap, usual if usual and turn.context.endswith(usual) else end + gap or turn.context
+            done = turn
 
-    def _as_earlier_turn(self, chat: Chat, before: str, final: str) -> str:
-        """The chat as `final` begins with it. Some templates show a turn's reasoning only while it is the last."""
-        text = self._render(chat, False)
-        if final.startswith(text):
-            return text
-        marks = [self.decode([token]) for token in self.eos_ids]
-        ends = [final.index(mark, len(before)) + len(mark) for mark in marks if mark in final[len(before) :]]
-        return final[: min(ends, default=0)]
+    def decode(self, ids: list[int], skip_special: bool = False) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
 
-    def _tail(self, runs: Turns) -> str:
-        return self.decode([token for ids, _ in runs[-2:] for token in ids][-_CONTEXT_TOKENS:])
-
-    def _closed(self, ids: list[int]) -> list[int]:
-        return ids if ids and ids[-1] in self.eos_ids else [*ids, self._eos]
-
-    def decode(self, ids: list[int], plain: bool = False) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=plain, clean_up_tokenization_spaces=False)
-
-    def reply(self, prompt: np.ndarray, tokens: list[int], stops: Sequence[str]) -> str:
-        """The text of sampled ids as it reads after the prompt, without special tokens, up to any stop string."""
+    def reply(self, prompt: np.ndarray, tokens: list[int], stops: Sequence[str], skip_special: bool = False) -> str:
+        """The text of sampled ids as it reads after the prompt, up to any stop string."""
         context = prompt[-_CONTEXT_TOKENS:].tolist()
-        text = self.decode(context + tokens, plain=True)[len(self.decode(context, plain=True)) :]
+        text = self.decode(context + tokens, skip_special)[len(self.decode(context, skip_special)) :]
         return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
     def stopper(self, stops: Sequence[str]) -> Callable[[list[int]], bool] | None:
@@ -152,7 +198,7 @@ class Codec:
 
         def stopped(tokens: list[int]) -> bool:
             # A token goes first because some tokenizers drop the leading space of whatever does.
-            text = self.decode([self._eos, *tokens[-window:]])[len(self.decode([self._eos])) :]
+            text = self.decode([self.eos, *tokens[-window:]])[len(self.decode([self.eos])) :]
             return any(stop in text for stop in stops)
 
         return stopped

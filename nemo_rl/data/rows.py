@@ -1,24 +1,23 @@
-"""Records as rows: the prompt and the episodes that an algorithm needs, within the length limit."""
+"""Records as rows: the prompt and the episodes that an algorithm needs, tokenized and within the length limit."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from itertools import accumulate, chain
+from typing import Any, TypeVar
 
 import numpy as np
 
 from nemo_rl.batch import Episode
-from nemo_rl.data import shapes
-from nemo_rl.data.codec import Chat, Codec, UnusableRow
-from nemo_rl.data.shapes import Said, Values
+from nemo_rl.data.codec import Span, UnusableRow
+from nemo_rl.data.drafts import Answer, Draft, Drafter
+from nemo_rl.data.formats import Values
+from nemo_rl.data.messages import Chat
+from nemo_rl.data.template import BREAK
 from nemo_rl.data.text import Record
 from nemo_rl.errors import UserError
 
-Answers = Literal["plain", "scored", "labelled", "paired", "ranked"]
-"""What an algorithm learns from. `ranked` is `paired` with all that the template puts after an answer."""
-
-_ONE = "text, messages, or prompt and completion"
-_COLUMNS = {"plain": _ONE, "scored": f"reward with {_ONE}", "labelled": f"label with {_ONE}"}
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,6 @@ class Row:
     extra: dict[str, Any] = field(default_factory=dict)  # the other columns, which reach reward functions
     chat: bool = False
     document: bool = False  # one text, with no prompt
-    notes: tuple[str, ...] = ()  # what the user should hear of, counted over all rows
 
     @property
     def content(self) -> bytes:
@@ -38,148 +36,145 @@ class Row:
         parts = []
         for episode in self.episodes or [None]:
             arrays: Any = [self.prompt_ids] if episode is None else [episode.tokens, episode.chosen]
+            arrays += [np.array(episode.starts)] if episode and episode.starts else []
+            arrays += [episode.token_rewards] if episode and episode.token_rewards is not None else []
             about = [episode and episode.reward, self.extra, [len(x) for x in arrays]]
-            parts += [json.dumps(about, sort_keys=True, default=str).encode(), *(x.tobytes() for x in arrays)]
+            parts += [_CONTENT.encode(about).encode(), *(x.tobytes() for x in arrays)]
         return b"".join(parts)
 
 
-@dataclass(frozen=True)
-class Reader:
-    """Makes rows with a prompt to reply to, with `answers` as episodes, or both. `lenient` takes either."""
+_CONTENT = json.JSONEncoder(sort_keys=True, default=str)
 
-    codec: Codec
-    prompts: bool = False
-    answers: Answers | None = None
-    lenient: bool = False
+
+@dataclass
+class Reading:
+    """What became of a record: its rows, of which a long document has several, or the reason to leave it out."""
+
+    draft: Draft
+    rows: list[Row] = field(default_factory=list)
+    dropped: str | None = None
+
+
+@dataclass(frozen=True)
+class Reader(Drafter):
     max_length: int = 2**31
     reply_length: int = 0
-    shorten: bool = False
-    as_chat: bool = False  # a prompt that is a string becomes a user's message
-    columns: Mapping[str, str] = field(default_factory=dict)  # from our name to the file's
 
-    def read(self, record: Record) -> Row | str:
-        """The row, or the reason to leave it out."""
-        place, values = record
-        try:
-            return self._row(self._renamed(values))
-        except UnusableRow as reason:
-            return str(reason)
-        except UserError as error:
-            raise UserError(f"{place}: {error}") from None
+    def read(self, records: Sequence[Record]) -> list[Reading]:
+        """The records are tokenized together, so give it a few hundred at a time."""
+        drafts = [_at(place, lambda: self._drafted(record)) for place, record in records]  # noqa: B023
+        texts = (text for draft in drafts if not isinstance(draft, str) for text in draft[0].texts(self.codec))
+        with self.codec.batched(texts):
+            readings = [
+                draft if isinstance(draft, str) else _at(place, lambda: self._tokenized(*draft))  # noqa: B023
+                for (place, _), draft in zip(records, drafts, strict=True)
+            ]
+        return [Reading(Draft(), dropped=x) if isinstance(x, str) else x for x in readings]
 
     def all(self, records: Iterable[Record]) -> list[Row]:
         """For where no row may be left out."""
-        rows = []
-        for record in records:
-            if isinstance(row := self.read(record), str):
-                raise UserError(f"{record[0]} is among the rows that {row}")
-            rows.append(row)
-        return rows
+        records = list(records)
+        readings = self.read(records)
+        for (place, _), reading in zip(records, readings, strict=True):
+            if reading.dropped:
+                raise UserError(f"{place} is among the rows that {reading.dropped}")
+        return [row for reading in readings for row in reading.rows]
 
-    def _renamed(self, values: Any) -> Values:
-        if isinstance(values, str | list):
-            column = "text" if isinstance(values, str) else "messages"
-            return {"prompt" if self.lenient or not self.answers else column: values}
-        if not isinstance(values, Mapping):
-            raise UserError(f"a row must be an object with columns, not {values!r:.60}")
-        for ours, theirs in self.columns.items():
-            if theirs not in values and not (self.lenient and self.answers):
-                raise UserError(f"data.columns.{ours}={theirs}, but its columns are {list(values)}")
-        return {**values, **{ours: values[theirs] for ours, theirs in self.columns.items() if theirs in values}}
+    def extra(self, record: Values) -> dict[str, Any]:
+        """The columns of a renamed record that reach reward functions."""
+        return {name: value for name, value in record.items() if name != "prompt"}
 
-    def _row(self, given: Values) -> Row:
-        values, templated = shapes.with_plain_names(given), self.codec.templated
-        if "text" in self.columns and values.get("text") is not None:
-            values = {name: value for name, value in values.items() if name != "instruction"}
-        answers = self._answers(values)
-        prompt = None
-        if self.prompts and answers:
-            prompt = answers[0][0].prompt
-        elif self.prompts:
-            prompt = shapes.prompt(values, templated) if values.get("completion") is None else None
-            if prompt is None and (said := shapes.answer(values, templated)):
-                prompt = said.prompt
-        found = [prompt is not None] * self.prompts + [bool(answers)] * bool(self.answers)
-        if not (any if self.lenient else all)(found):
-            needs = ["prompt"] * (self.prompts and prompt is None)
-            needs += [_COLUMNS.get(self.answers, "chosen and rejected")] if self.answers and not answers else []
-            raise UserError(
-                f"it needs a value for {', or '.join(needs)}; its columns are {list(given)}. "
-                "Rename one with data.columns.NAME=ITS_NAME."
-            )
-        row = Row(chat=answers[0][0].is_chat if answers else isinstance(prompt, list))
-        if answers:
-            row = self._with_episodes(row, answers)
-        if prompt is not None:
-            row = self._with_prompt(row, prompt, {name: value for name, value in given.items() if name != "prompt"})
-        return row
+    def _drafted(self, record: Any) -> tuple[Draft, Values]:
+        renamed = self.renamed(record)
+        return self.draft(renamed), renamed
 
-    def _answers(self, values: Values) -> list[tuple[Said, float | None]]:
-        kind, templated = self.answers, self.codec.templated
-        if kind in ("paired", "ranked") or (kind == "labelled" and values.get("label") is None):
-            if pair := shapes.pair(values, templated):
-                if pair[0] == pair[1]:
-                    raise UnusableRow("have two equal answers")
-                return [(pair[0], 1.0), (pair[1], 0.0)]
-            if kind != "labelled":
-                return []
-        if not (kind and (said := shapes.answer(values, templated))):
-            return []
-        if kind == "plain":
-            answered = not said.is_chat or any(turn["role"] == "assistant" for turn in said.turns)
-            return [(said, None)] if answered or not self.lenient else []
-        column, read = ("reward", shapes.reward) if kind == "scored" else ("label", shapes.label)
-        return [] if self.lenient and values.get(column) is None else [(said, read(values))]
-
-    def _with_episodes(self, row: Row, answers: list[tuple[Said, float | None]]) -> Row:
-        episodes = [self._episode(said, reward) for said, reward in answers]
-        if self.answers in ("paired", "ranked"):
+    def _tokenized(self, draft: Draft, record: Values) -> Reading:
+        episodes = [self._episode(answer) for answer in draft.answers]
+        if self.answers in ("paired", "ranked") and episodes:
             episodes[1] = replace(episodes[1], rival=True)
-        lasts = [said.turns[-1]["content"] if said.is_chat else said.turns[-1] for said, _ in answers]
-        notes: tuple[str, ...] = () if all(text.strip() for text in lasts) else ("have an empty answer",)
-        notes += ("have an empty prompt",) * (answers[0][0].turns[:-1] == [""])
-        document = len(answers[0][0].turns) == 1
-        if (excess := max(len(episode.tokens) for episode in episodes) - self.max_length) > 0:
-            if self.shorten and document:
-                cut, note = slice(self.max_length, None), f"lose their end to data.max_length={self.max_length}"
-            else:
-                cut, note = slice(1, 1 + excess), self._shortening(excess, len(episodes[0].prompt), "")
-            episodes = [replace(e, tokens=np.delete(e.tokens, cut), chosen=np.delete(e.chosen, cut)) for e in episodes]
-            notes += (note,)
-        return replace(row, episodes=tuple(episodes), document=document, notes=notes)
+        if any(episode.starts for episode in episodes):
+            draft.forms.add("that the template makes into several sequences")
+        document = bool(episodes) and len(draft.answers[0].conversation.turns) == 1
+        if (excess := max((episode.longest for episode in episodes), default=0) - self.max_length) > 0:
+            if document and self.answers == "plain" and self.settings.split_documents and not self.settings.shorten:
+                draft.notes.add(f"are documents longer than data.max_length={self.max_length}, and are split into rows")
+                return Reading(draft, [Row(episodes=(piece,), document=True) for piece in self._split(episodes[0])])
+            episodes = self._shortened(episodes, excess, document, draft)
+        prompt = self._prompt_ids(draft, bool(episodes)) if draft.prompt is not None else None
+        if prompt is None:
+            return Reading(draft, [Row(episodes=tuple(episodes), chat=draft.chat, document=document)])
+        text = "".join(draft.prompt_texts).replace(BREAK, "")
+        return Reading(draft, [Row(draft.prompt, text, prompt, tuple(episodes), self.extra(record), draft.chat)])
 
-    def _with_prompt(self, row: Row, prompt: str | Chat, extra: dict[str, Any]) -> Row:
-        chat = [{"role": "user", "content": prompt}] if self.as_chat and isinstance(prompt, str) else prompt
-        text, ids = self.codec.prompt(chat)
-        notes = set(row.notes)
-        if (excess := len(ids) + self.reply_length - self.max_length) > 0:
-            reply = f", with generation.max_new_tokens={self.reply_length}"
-            try:
-                notes.add(self._shortening(excess, len(ids), reply))
-            except UnusableRow as reason:
-                if not (self.lenient and row.episodes):
-                    raise
-                return replace(row, notes=(*row.notes, f"{reason}, and so give a loss but get no reply"))
-            ids = np.delete(ids, slice(1, 1 + excess))
-        return replace(row, prompt=prompt, prompt_text=text, prompt_ids=ids, extra=extra, notes=tuple(sorted(notes)))
-
-    def _shortening(self, excess: int, prompt: int, reply: str) -> str:
-        """A prompt keeps its first token, which may be BOS, and at least its last."""
-        if not self.shorten or excess > prompt - 2:
-            raise UnusableRow(f"are longer than data.max_length={self.max_length} tokens{reply}")
-        return f"lose the start of their prompt to data.max_length={self.max_length}"
-
-    def _episode(self, said: Said, reward: float | None) -> Episode:
-        turns = said.turns
-        if said.is_chat:
-            if all(turn["role"] != "assistant" for turn in turns[said.given :]):
-                raise UserError("its messages need an assistant turn, with something before it")
-            runs = self.codec.chat(turns, said.given, whole=self.answers == "ranked")
-        elif len(turns) == 1:
-            runs = self.codec.text(turns[0])
-        elif len(turns) % 2:
-            raise UserError(f"a dialogue of strings must end with an answer, but this has {len(turns)} turns")
+    def _episode(self, answer: Answer) -> Episode:
+        (texts, _, given, *_), turns, reward = answer
+        if turns:
+            spans = self.codec.chat(turns, closed=self.answers != "ranked")
+        elif len(texts) == 1:
+            spans = self.codec.document(texts[0])
         else:
-            runs = self.codec.dialogue(turns)
-        tokens = np.array([token for ids, _ in runs for token in ids], np.int32)
-        return Episode(tokens, np.repeat([chosen for _, chosen in runs], [len(ids) for ids, _ in runs]), reward)
+            spans = self.codec.dialogue(texts, given, self.settings.end_every_answer)
+        lengths = [len(span.ids) for span in spans]
+        chosen = np.array([span.trained for span in spans]).repeat(lengths)
+        starts = tuple(at for at, span in zip(accumulate(lengths), spans[1:], strict=False) if span.starts_sequence)
+        if not isinstance(reward, list):
+            return Episode(_ids(spans), chosen, reward, starts=starts)
+        ends = np.cumsum([len(span.ids) for span in spans if span.trained])
+        token_rewards = np.bincount(np.maximum(ends - 1, 0), reward)
+        return Episode(_ids(spans), chosen, sum(reward), starts=starts, token_rewards=token_rewards)
+
+    def _split(self, document: Episode) -> list[Episode]:
+        """Every token is trained once. A piece begins with BOS if the model has one, or else with the token before."""
+        if self.max_length < 2:
+            raise UnusableRow(f"are longer than data.max_length={self.max_length} tokens")
+        tokens, size = document.tokens, self.max_length - 1
+        return [
+            Episode.of([tokens[0 if self.codec.adds_bos else start - 1]], tokens[start : start + size])
+            for start in range(1, len(tokens), size)
+        ]
+
+    def _shortened(self, episodes: list[Episode], excess: int, document: bool, draft: Draft) -> list[Episode]:
+        if self.settings.shorten and document and episodes[0].token_rewards is None:
+            cut = slice(self.max_length, None)
+            draft.notes.add(f"lose their end to data.max_length={self.max_length}")
+        else:
+            prompt = 0 if any(episode.starts for episode in episodes) else len(episodes[0].prompt)
+            cut = self._start_of_prompt(excess, prompt, "", draft)
+        return [replace(e, tokens=np.delete(e.tokens, cut), chosen=np.delete(e.chosen, cut)) for e in episodes]
+
+    def _prompt_ids(self, draft: Draft, has_episodes: bool) -> np.ndarray | None:
+        if draft.chat:
+            ids = np.array(self.codec.encode(draft.prompt_texts[0]), np.int32)
+        else:
+            ids = _ids(self.codec.dialogue(draft.prompt_texts, end_every_answer=self.settings.end_every_answer))
+        if (excess := len(ids) + self.reply_length - self.max_length) <= 0:
+            return ids
+        try:
+            reply = f", with generation.max_new_tokens={self.reply_length}"
+            return np.delete(ids, self._start_of_prompt(excess, len(ids), reply, draft))
+        except UnusableRow as reason:
+            if not (self.lenient and has_episodes):
+                raise
+            draft.notes.add(f"{reason}, and so give a loss but get no reply")
+            return None
+
+    def _start_of_prompt(self, excess: int, prompt: int, reply: str, draft: Draft) -> slice:
+        """The tokens to cut. A prompt keeps its first token, which may be BOS, and at least its last."""
+        if not self.settings.shorten or excess > prompt - 2:
+            raise UnusableRow(f"are longer than data.max_length={self.max_length} tokens{reply}")
+        draft.notes.add(f"lose the start of their prompt to data.max_length={self.max_length}")
+        return slice(1, 1 + excess)
+
+
+def _ids(spans: Sequence[Span]) -> np.ndarray:
+    return np.fromiter(chain.from_iterable(span.ids for span in spans), np.int32)
+
+
+def _at(place: str, work: Callable[[], Result]) -> Result | str:
+    """The result, or the reason to leave the record out. An error names its place."""
+    try:
+        return work()
+    except UnusableRow as reason:
+        return str(reason)
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None

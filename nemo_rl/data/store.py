@@ -1,12 +1,12 @@
 """Encoded rows on disk: made once, by several processes, and then read one at a time."""
 
+import ctypes
 import hashlib
 import json
 import multiprocessing
 import os
-import pickle
-import tempfile
-from collections import Counter, deque
+import signal
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import suppress
@@ -19,11 +19,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nemo_rl import storage
+from nemo_rl.data import cache, serialization
 from nemo_rl.data.files import Records
+from nemo_rl.data.formats import is_blank
 from nemo_rl.data.rows import Reader, Row
 from nemo_rl.data.text import Record
 from nemo_rl.errors import UserError
 
+_PR_SET_PDEATHSIG = 1
 _CHUNK = 256  # records that a process takes at once
 _ENTRY = np.dtype(
     [("start", "u8"), ("size", "u8"), ("record", "u8"), ("prompt", "u8"), ("reward", "f8"), ("lengths", "u4", 4)]
@@ -41,7 +44,7 @@ class Lengths(NamedTuple):
     @classmethod
     def of(cls, row: Row) -> "Lengths":
         prompt = len(row.episodes[0].prompt if row.episodes else row.prompt_ids)  # type: ignore[arg-type]
-        answers = [len(episode.tokens) - prompt for episode in row.episodes]
+        answers = [episode.packed_length + 1 - prompt for episode in row.episodes]
         chosen = sum(len(episode.actions) for episode in row.episodes)
         return cls(prompt, prompt + sum(answers), chosen, prompt + max(answers, default=0))
 
@@ -57,19 +60,29 @@ class Facts:
     reward_std: float = 0.0
     chat: bool | None = None  # whether most are chats
     lengths: Lengths | None = None  # the means, and the longest of all
+    any_chat: bool = False
+
+
+Tally = dict[str, dict[str, list[Any]]]
+"""For each kind of remark and its text: how many records it applies to, the first one's place, and its first row.
+
+The kinds are `dropped`, `notes`, `unused`, `forms`, and `columns` for those that reach reward functions.
+"""
 
 
 class Store:
     """`index` has for each row its place, the number of its record, a hash of its prompt, its reward and lengths."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, records: Records, reader: Reader) -> None:
         about = json.loads((folder / "about.json").read_bytes())
         self.fingerprint: str = about["fingerprint"]
         self.chats: int = about["chats"]
-        self.dropped: dict[str, list[Any]] = about["dropped"]  # for each reason, the count and the first place
-        self.notes: dict[str, list[Any]] = about["notes"]
-        size = (folder / "index").stat().st_size
-        self.index = np.memmap(folder / "index", _ENTRY, "r") if size else np.empty(0, _ENTRY)
+        self.records: int = about["records"]
+        self.tally: Tally = about["tally"]
+        self._records, self._reader = records, reader
+        if about["sizes"] != _sizes(folder):
+            raise ValueError(f"{folder} is damaged")
+        self.index = np.memmap(folder / "index", _ENTRY, "r") if about["sizes"][0] else np.empty(0, _ENTRY)
         self._file = (folder / "rows").open("rb", buffering=0)  # held open, so that the cache may be emptied
 
     def __del__(self) -> None:
@@ -80,54 +93,65 @@ class Store:
         return len(self.index)
 
     def __getitem__(self, number: int) -> Row:
-        start, size, *_ = self.index[number].item()
-        row = pickle.loads(os.pread(self._file.fileno(), size, start))
-        return replace(row, episodes=tuple(replace(episode, row=int(number)) for episode in row.episodes))
+        start, size, record, *_ = self.index[number].item()
+        row = serialization.load(os.pread(self._file.fileno(), size, start), int(number))
+        if row.prompt is not None and record < len(self._records.given):  # such values may be any Python object
+            return replace(row, extra=self._reader.extra(self._reader.renamed(self._records.given[record])))
+        return row
+
+
+def _sizes(folder: Path) -> list[int]:
+    return [(folder / name).stat().st_size for name in ("index", "rows")]
 
 
 def prepare(records: Records, reader: Reader, processes: int = 1, only: Collection[int] | None = None) -> Store:
     """The rows of all records, or of those numbered in `only`: from the cache, if they were made before."""
     here = Path(__file__).parent
     code = [version("transformers"), *map(storage.file_digest, [here.parent / "batch.py", *sorted(here.glob("*.py"))])]
-    limits = repr(replace(reader, codec=None))  # type: ignore[arg-type]
+    limits = repr(replace(reader, codec=None, settings=reader.settings.of_encoding()))  # type: ignore[arg-type]
     inputs = [code, records.digest, reader.codec.digest, limits, only and sorted(only)]
-    home = storage.cache("rows")
-    folder = home / hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
-    if not folder.exists():
+
+    def fill(folder: Path) -> None:
         chosen = (item for item in enumerate(records) if only is None or item[0] in only)
-        try:
-            with tempfile.TemporaryDirectory(dir=home, prefix=".") as scratch:
-                (staged := Path(scratch, "rows")).mkdir(mode=0o700)
-                _write(_chunks(iter(chosen), reader, processes), staged)
-                with suppress(OSError):  # another job has just made the same
-                    staged.rename(folder)
-        except OSError as error:
-            raise UserError(f"cannot write the encoded rows to {home}: {error}. Set HF_ASSETS_CACHE.") from error
-    return Store(folder)
+        _write(_chunks(chosen, (reader, len(records.given)), processes), folder)
+
+    key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
+    return cache.fetch(key, fill, lambda folder: Store(folder, records, reader))
 
 
 @dataclass
 class _Chunk:
+    records: int
     rows: list[bytes] = field(default_factory=list)
     entries: list[tuple[Any, ...]] = field(default_factory=list)
     content: list[bytes] = field(default_factory=list)
-    remarks: list[tuple[str, str, str]] = field(default_factory=list)  # the kind, the text and the place
+    tally: dict[tuple[str, str], list[Any]] = field(default_factory=dict)
     chats: int = 0
 
 
-def _encode(items: list[tuple[int, Record]], reader: Reader | None = None) -> _Chunk:
-    chunk = _Chunk()
-    for number, record in items:
-        row = (reader or _inherited[0]).read(record)
-        if isinstance(row, str):
-            chunk.remarks.append(("dropped", row, record[0]))
-            continue
-        chunk.remarks += [("notes", note, record[0]) for note in row.notes]
-        chunk.rows.append(pickle.dumps(row))
-        chunk.content.append(row.content)
-        chunk.chats += row.chat
-        reward = sum(episode.reward or 0.0 for episode in row.episodes) / max(1, len(row.episodes))
-        chunk.entries.append((0, len(chunk.rows[-1]), number, _prompt_hash(row), reward, tuple(Lengths.of(row))))
+_Work = tuple[Reader, int]  # and the number of records that were given in Python
+
+
+def _encode(items: list[tuple[int, Record]], work: _Work | None = None) -> _Chunk:
+    (reader, in_memory), chunk = work or _inherited[0], _Chunk(len(items))
+    for (number, (place, _)), reading in zip(items, reader.read([record for _, record in items]), strict=True):
+        draft, rows = reading.draft, reading.rows
+        columns = [str(name) for name, value in rows[0].extra.items() if not is_blank(value)] if rows else []
+        remarks = {"notes": draft.notes, "unused": draft.unused, "forms": draft.forms, "columns": columns}
+        for kind, texts in ({"dropped": [reading.dropped]} if reading.dropped else remarks).items():
+            for text in texts if len(texts) < 2 else sorted(texts):
+                chunk.tally.setdefault((kind, text), [0, place, len(chunk.rows)])[0] += 1
+        for row in rows:
+            try:
+                chunk.rows.append(serialization.dump(row, with_extra=number >= in_memory))
+            except UserError as error:
+                raise UserError(f"{place}: {error}") from None
+            chunk.content.append(row.content)
+            chunk.chats += row.chat
+            reward = sum(episode.reward or 0.0 for episode in row.episodes) / max(1, len(row.episodes))
+            chunk.entries.append(
+                (0, len(chunk.rows[-1]), number, _prompt_hash(rows[0]), reward, tuple(Lengths.of(row)))
+            )
     return chunk
 
 
@@ -139,16 +163,22 @@ def _prompt_hash(row: Row) -> int:
     return int.from_bytes(hashlib.blake2b(ids.tobytes(), digest_size=8).digest())
 
 
-_inherited: list[Reader] = []  # in a worker, which is forked so that no tokenizer or model is pickled
+_inherited: list[_Work] = []  # in a worker, which is forked so that no tokenizer or model is pickled
 
 
-def _chunks(items: Iterator[tuple[int, Record]], reader: Reader, processes: int) -> Iterator[_Chunk]:
+def _start_worker(work: _Work) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # or it would wait for ever if the job is killed
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the tokenizer's threads do not survive a fork
+    _inherited.append(work)
+
+
+def _chunks(items: Iterator[tuple[int, Record]], work: _Work, processes: int) -> Iterator[_Chunk]:
     """In order, with few under way at once."""
     batches = iter(lambda: list(islice(items, _CHUNK)), [])
     if processes == 1:
-        yield from (_encode(batch, reader) for batch in batches)
+        yield from (_encode(batch, work) for batch in batches)
         return
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _inherited.append, (reader,)) as pool:
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_worker, (work,)) as pool:
         waiting: deque[Future[_Chunk]] = deque()
         for batch in batches:
             waiting.append(pool.submit(_encode, batch))
@@ -158,7 +188,8 @@ def _chunks(items: Iterator[tuple[int, Record]], reader: Reader, processes: int)
 
 
 def _write(chunks: Iterable[_Chunk], folder: Path) -> None:
-    digest, counts, firsts, chats = hashlib.sha256(), Counter[tuple[str, str]](), dict[tuple[str, str], str](), 0
+    tally: Tally = {kind: {} for kind in ("dropped", "notes", "unused", "forms", "columns")}
+    digest, chats, records, count = hashlib.sha256(), 0, 0, 0
     with (folder / "rows").open("wb") as rows, (folder / "index").open("wb") as index:
         for chunk in chunks:
             entries = np.array(chunk.entries, _ENTRY)
@@ -166,13 +197,10 @@ def _write(chunks: Iterable[_Chunk], folder: Path) -> None:
             index.write(entries.tobytes())
             rows.writelines(chunk.rows)
             digest.update(b"".join(chunk.content))
-            chats += chunk.chats
-            for kind, text, place in chunk.remarks:
-                counts[kind, text] += 1
-                firsts.setdefault((kind, text), place)
-    about: dict[str, Any] = {"fingerprint": digest.hexdigest(), "chats": chats, "dropped": {}, "notes": {}}
-    for (kind, text), count in counts.items():
-        about[kind][text] = [count, firsts[kind, text]]
-    (folder / "about.json").write_text(json.dumps(about))
+            for (kind, text), (times, place, row) in chunk.tally.items():
+                tally[kind].setdefault(text, [0, place, count + row])[0] += times
+            chats, records, count = chats + chunk.chats, records + chunk.records, count + len(chunk.rows)
+    about = {"fingerprint": digest.hexdigest(), "chats": chats, "records": records, "tally": tally}
+    (folder / "about.json").write_text(json.dumps(about | {"sizes": _sizes(folder)}))
     for path in folder.iterdir():
         storage.sync(path)

@@ -17,6 +17,12 @@ Record = tuple[str, Any]  # where it came from, for error messages, and its colu
 _SEPARATORS = ",\t;|"
 
 
+class Cell(str):
+    """A table's value, which may stand for a number, a list or nothing at all."""
+
+    __slots__ = ()
+
+
 def numbered(records: Iterable[Any], name: str) -> Iterator[Record]:
     return ((f"{name} row {number}", record) for number, record in enumerate(records, 1))
 
@@ -64,7 +70,7 @@ def table_records(name: str, lines: Iterable[str], usual: str) -> Iterator[Recor
         elif [cell.strip() for cell in cells] == header:
             raise UserError(f"{place} repeats the header. Remove it.")
         else:
-            yield place, {column: cell for column, cell in zip(header, cells, strict=True) if column}
+            yield place, {column: Cell(cell) for column, cell in zip(header, cells, strict=True) if column}
 
 
 def _cells(name: str, lines: Iterable[str], separator: str, start: int) -> Iterator[tuple[str, list[str]]]:

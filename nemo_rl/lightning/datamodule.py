@@ -1,7 +1,7 @@
 """The rows of each step. Rank 0 reads them from disk, and gives every rank the whole of each batch."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from os import PathLike
@@ -20,6 +20,7 @@ from nemo_rl.data.store import Facts, Lengths, prepare
 from nemo_rl.errors import UserError
 from nemo_rl.lightning.callbacks import WinRate
 from nemo_rl.lightning.settings import BatchSettings
+from nemo_rl.settings import merge
 
 Data = str | PathLike[str] | Iterable[Any] | None
 
@@ -51,13 +52,20 @@ class DataModule(LightningDataModule):
                 raise UserError(f"data.{key} must be a file or a list of rows, not a mapping")
             named = isinstance(data, str | PathLike)
             settings[key], given[key] = ([data, *paths], None) if named else (list(paths), data)
-        self.settings = DataSettings.parse(settings, "data")
-        self.batch_size = BatchSettings.parse({} if batch_size is None else {"size": batch_size}, "batch").size
-        self._train, self._eval = (Records(f"data.{k}", getattr(self.settings, k), given[k]) for k in given)
+        self._given = {"data": settings, "batch": {} if batch_size is None else {"size": batch_size}}
+        self.inherit({})
+        renamed = self.settings.renames.values()
+        self._train, self._eval = (Records(f"data.{k}", getattr(self.settings, k), given[k], renamed) for k in given)
         self._spare = Records("the task's prompts", given=spare_prompts)
         self._numbers = np.arange(0)  # of the stored rows that are trained on
         if self.settings.holdout and self._eval:
             raise UserError("data.holdout is for a run with no data.eval. Remove one of the two.")
+
+    def inherit(self, stored: Mapping[str, Any]) -> None:
+        """On a resume, take each setting that was not given from the stored run."""
+        groups = merge(stored, self._given)
+        self.settings = DataSettings.parse(groups["data"], "data")
+        self.batch_size = BatchSettings.parse(groups["batch"], "batch").size
 
     @property
     def has_training_rows(self) -> bool:
@@ -66,6 +74,11 @@ class DataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         trainer: Any = self.trainer
         self._host = host = trainer.strategy
+        trained_raw = trainer.lightning_module.source.exported.get("chat") is False
+        if trained_raw and trainer.max_steps == 0 and "format" not in self.settings.model_fields_set:
+            self.settings = self.settings.model_copy(
+                update={"format": "raw"}
+            )  # an export is evaluated as it was trained
         judged = any(isinstance(callback, WinRate) for callback in trainer.callbacks)
         purpose = (trainer.lightning_module, trainer.max_steps != 0, bool(host.checkpoint), judged)
         self.facts, self.eval_rows = host.topology.from_first(lambda: self.load(*purpose))
@@ -84,8 +97,7 @@ class DataModule(LightningDataModule):
         """The facts, and the evaluation rows. `restored` is whether the model comes with its run's state."""
         s, facts, held = self.settings, Facts(), None
         max_length = min(s.max_length or algorithm.context, algorithm.context)
-        columns = s.columns.model_dump(exclude_none=True)
-        train = replace(algorithm.reader(), max_length=max_length, shorten=s.shorten, columns=columns)
+        train, rewarded = replace(algorithm.reader(), max_length=max_length, settings=s), algorithm.panel.arguments
         evaluate = replace(
             train,
             prompts=algorithm.blueprint().language,
@@ -96,11 +108,12 @@ class DataModule(LightningDataModule):
         if training and not self._train:
             raise UserError("there is nothing to train on: data.train has no rows")
         if training or (s.holdout and self._train):
-            facts, held = self._load_training(train)
+            facts, held = self._load_training(train, rewarded)
         rows = []
         if held or self._eval:
-            store = prepare(self._train if held else self._eval, evaluate, s.num_proc, held)
-            summary.account(store, "data.holdout" if held else "data.eval")
+            records = self._train if held else self._eval
+            store = prepare(records, evaluate, s.num_proc, held)
+            summary.account(store, records, "data.holdout" if held else "data.eval", rewarded)
             rows = [store[number] for number in range(len(store))]
         if (algorithm.panel or judged) and evaluate.prompts and all(row.prompt is None for row in rows):
             rows += self._spare_prompts(evaluate)
@@ -111,10 +124,10 @@ class DataModule(LightningDataModule):
                 rows[number] = replace(rows[number], prompt=None)
         return facts, rows
 
-    def _load_training(self, reader: Reader) -> tuple[Facts, set[int] | None]:
+    def _load_training(self, reader: Reader, rewarded: Collection[str]) -> tuple[Facts, set[int] | None]:
         """Also gives the numbers of the records that are held out."""
         self.store = store = prepare(self._train, reader, self.settings.num_proc)
-        summary.account(store, "data.train")
+        summary.account(store, self._train, "data.train", rewarded)
         kept, fingerprint, held = np.ones(len(store), bool), store.fingerprint, None
         if share := self.settings.holdout:
             # By the hash of the prompt, so that no prompt is on both sides, whatever the seed or the order.
@@ -125,17 +138,19 @@ class DataModule(LightningDataModule):
             held = set(store.index["record"][~kept].tolist())
             fingerprint = hashlib.sha256(fingerprint.encode() + kept.tobytes()).hexdigest()
         self._numbers = np.flatnonzero(kept)
-        summary.show_row(store[self._numbers[0]], reader.codec)
+        summary.preview(store, self._numbers[0], reader.codec)
         rewards = store.index["reward"][kept]
         spread = float(rewards.std()) if np.ptp(rewards) else 0.0
         chat, sizes = 2 * store.chats > len(store), store.index["lengths"]
         lengths = Lengths(*sizes[:, :3].mean(0).tolist(), int(sizes[:, 3].max()))  # type: ignore[call-arg]
-        return Facts(len(rewards), len(store), fingerprint, float(rewards.mean()), spread, chat, lengths), held
+        return Facts(
+            len(rewards), len(store), fingerprint, float(rewards.mean()), spread, chat, lengths, store.chats > 0
+        ), held
 
     def _spare_prompts(self, reader: Reader) -> list[Row]:
         """For a reward, a metric or a judge, where `data.eval` gives it nothing to reply to."""
-        rows = map(reader.read, self._spare or islice(self._train, 16 * _SPARE_EVAL_ROWS))
-        prompted = [row for row in rows if isinstance(row, Row) and row.prompt is not None]
+        readings = reader.read(list(self._spare or islice(self._train, 16 * _SPARE_EVAL_ROWS)))
+        prompted = [row for reading in readings for row in reading.rows if row.prompt is not None]
         distinct = list({row.prompt_text: replace(row, episodes=()) for row in prompted}.values())
         if not distinct:
             raise UserError("a reward, metric or judge needs prompts to reply to: give data.eval a prompt column")
@@ -143,6 +158,13 @@ class DataModule(LightningDataModule):
             return distinct
         console.say(f"data.eval has no prompts, so evaluation uses {len(distinct[:_SPARE_EVAL_ROWS])} from training.")
         return distinct[:_SPARE_EVAL_ROWS]
+
+    def sample(self, count: int) -> list[Row]:
+        def read() -> list[Row]:
+            random = np.random.default_rng([self._host.seed, DATA_STREAM])
+            return [self.store[n] for n in random.choice(self._numbers, min(count, self.facts.size), replace=False)]
+
+        return self._host.topology.from_first(read)
 
     def train_dataloader(self) -> Iterable[list[Row]]:
         return _Epoch(self)

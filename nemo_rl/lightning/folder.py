@@ -51,7 +51,13 @@ class RunFolder:
             return None
         if not self._identity.exists() or self.export.exists():
             raise UserError(f"run.dir={self.path} holds results but no checkpoint to resume. Choose another run.dir.")
-        return json.loads(self._identity.read_bytes())
+        return self.read_record()
+
+    def read_record(self) -> dict[str, Any] | None:
+        try:
+            return json.loads(self._identity.read_bytes()) if self._identity.exists() else None
+        except ValueError as error:
+            raise UserError(f"{self._identity} is not valid JSON: {error}") from error
 
     def record(self, run: Mapping[str, Any]) -> None:
         storage.write_text(self._identity, json.dumps(run, indent=2))

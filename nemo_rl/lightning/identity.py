@@ -9,6 +9,7 @@ from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.errors import UserError
 from nemo_rl.lightning.callbacks import Observer
 from nemo_rl.lightning.datamodule import DataModule
+from nemo_rl.lightning.stored import with_added_settings
 from nemo_rl.models.adapter import adapter_digest
 from nemo_rl.settings import flatten
 
@@ -40,7 +41,7 @@ def resolved_settings(algorithm: Algorithm, data: DataModule) -> dict[str, Any]:
             "generation": algorithm.generation.model_dump() | {"eval": algorithm.generation.evaluation.model_dump()},
             "reward": algorithm.reward.model_dump(),
             **{o.group: o.settings.model_dump() for o in trainer.callbacks if isinstance(o, Observer)},  # type: ignore[attr-defined]
-            "run": host.run.model_dump() | {"dir": str(host.folder.path)},
+            "run": host.run.model_dump() | {"dir": str(host.folder.path), "date": host.date.isoformat()},
             "trainer": {
                 "accelerator": host.root_device.type,
                 "devices": trainer.num_devices,
@@ -67,6 +68,8 @@ def identity(algorithm: Algorithm, data: DataModule) -> dict[str, Any]:
         "algorithm": type(algorithm).__name__,
         "model.path": algorithm.source.fingerprint(),
         "data.train": data.facts.fingerprint,
+        **flatten(data.settings.model_dump(include={"format", "end_every_answer", "split_documents"}), "data."),
+        "run.date": algorithm.host.date.isoformat(),
         "data.shuffle": data.settings.shuffle,
         "batch.size": data.batch_size,
         "run.seed": algorithm.host.seed,
@@ -80,8 +83,15 @@ def identity(algorithm: Algorithm, data: DataModule) -> dict[str, Any]:
 
 
 def check_same(stored: dict[str, Any], current: dict[str, Any], folder: Path) -> None:
-    """A setting that the stored run's release did not have is not compared."""
-    changed = [key for key, value in stored.items() if key in current and current[key] != value]
+    older, stored = "data.format" not in stored, with_added_settings(stored)
+    changed = [key for key, value in stored.items() if current.get(key, value) != value and key != "run.date"]
+    if older and changed == ["data.train"]:
+        raise UserError(
+            f"run.dir={folder} cannot go on: its training data no longer gives the tokens that it began with. Unless "
+            "you changed the data, the release that began it misread some rows, as by dropping their tools or system "
+            f"prompts; the changelog lists the cases. Keep what it learned with `nemo-rl export checkpoint={folder} "
+            "output=FOLDER`, and start a new run from that."
+        )
     if changed:
         names = ["algorithm"] if "algorithm" in changed else changed
         changes = [

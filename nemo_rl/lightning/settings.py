@@ -1,5 +1,6 @@
 """The settings of the devices, the batches and the run."""
 
+import datetime
 import re
 from typing import Annotated, Any, Literal
 
@@ -58,6 +59,8 @@ class RunSettings(Settings):
     """The same command with the same folder resumes. By default `runs/ALGORITHM-DATE-TIME`."""
     seed: NonNegativeInt = 0
     """Of the data's order, the samples, and new heads and adapters."""
+    date: datetime.date | None = None
+    """The date that chat templates print as today's, such as `2025-07-26`. By default the day that the run began."""
     eval_every: NonNegativeInt | None = 100
     """Steps. There is also an evaluation before the first step and after the last."""
     save_every: NonNegativeInt | None = 500

@@ -1,6 +1,7 @@
 """The Lightning strategy: it starts the ranks, opens the run folder, and builds the policies."""
 
 import atexit
+import datetime
 import os
 import sys
 import time
@@ -11,22 +12,26 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 from lightning_fabric.plugins.environments import LightningEnvironment
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import Trainer
 from pytorch_lightning.plugins.precision import Precision
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.strategies.launchers.launcher import _Launcher
 
 from nemo_rl import console
+from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.errors import MEMORY_ADVICE, UserError, out_of_memory
 from nemo_rl.lightning import heap, signals
+from nemo_rl.lightning.datamodule import DataModule
 from nemo_rl.lightning.folder import RunFolder
 from nemo_rl.lightning.lifeline import Lifeline
 from nemo_rl.lightning.placement import Placement, detect, place
 from nemo_rl.lightning.settings import BatchSettings, ParallelSettings, RunSettings
 from nemo_rl.lightning.spawn import spawn
+from nemo_rl.lightning.stored import StoredRun
 from nemo_rl.lightning.supervisor import Supervisor
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.policy import Blueprint, Policy
+from nemo_rl.settings import merge
 from nemo_rl.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
@@ -41,19 +46,30 @@ class MegatronStrategy(DDPStrategy):
 
     topology: "Topology"
     folder: RunFolder
+    date: datetime.date
 
     def __init__(self, *, max_tokens: int | None = None, run: Mapping[str, Any] | None = None, **parallel: Any) -> None:
         super().__init__(cluster_environment=_Environment())
         self.parallel = ParallelSettings.parse(parallel, "parallel")
-        self.run = RunSettings.parse(run, "run")
-        self.max_tokens = BatchSettings.parse({"max_tokens": max_tokens}, "batch").max_tokens
-        self.seed, self.started = self.run.seed, time.monotonic()
+        self._given = {"run": run or {}, "batch": {} if max_tokens is None else {"max_tokens": max_tokens}}
+        self.inherit({})
+        self.started = time.monotonic()
         self.steps = 0  # of the whole run, known once the data is read
         self.exit_code = 0
         self.task: str | None = None
         self.logger: str | None = None  # the name of one to make in the run folder, in place of the trainer's
         self.checkpoint: Checkpoint | None = None  # to evaluate, in the place of the starting model
-        self._running = False
+        self.is_running = False
+
+    def inherit(self, stored: Mapping[str, Any]) -> None:
+        """On a resume, take each setting that was not given from the stored run."""
+        groups = merge(stored, self._given)
+        self.run = RunSettings.parse(groups["run"], "run")
+        self.max_tokens = BatchSettings.parse(groups["batch"], "batch").max_tokens
+
+    @property
+    def seed(self) -> int:
+        return self.run.seed
 
     @property
     def precision_plugin(self) -> Precision:
@@ -95,11 +111,12 @@ class MegatronStrategy(DDPStrategy):
     @contextmanager
     def running(self, name: str) -> Iterator[None]:
         """All ranks are up and the run folder is ours. On several ranks, an error ends the process."""
-        if self._running:
+        if self.is_running:
             yield
             return
         with signals.listening(), self._ranks(), RunFolder.open(self.run.dir, name, self.topology) as self.folder:
-            self._running, self.exit_code = True, 0
+            self.is_running, self.exit_code = True, 0
+            self.date = self.run.date or self.topology.from_first(datetime.date.today)
             try:
                 with heap.kept() if self.root_device.type == "cpu" else nullcontext():
                     yield
@@ -108,7 +125,7 @@ class MegatronStrategy(DDPStrategy):
                     error.add_note(MEMORY_ADVICE)
                 raise
             finally:
-                self._running = False
+                self.is_running = False
         if self.exit_code:
             sys.exit(self.exit_code)
 
@@ -229,9 +246,16 @@ class _Launch(_Launcher):
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer | None = None, **kwargs: Any) -> Any:
         assert trainer
-        module: LightningModule = args[0]
+        module: Any = args[0]
         Supervisor.attach(trainer, module)
+        # A job that is running already took its settings from the stored run when it was made.
+        stored = None if self._strategy.is_running else StoredRun.to_resume(self._strategy.run.dir)
+        if stored and stored.algorithm == type(module).__name__:
+            for part in (self._strategy, *args):
+                if isinstance(part, MegatronStrategy | Algorithm | DataModule):
+                    part.inherit(stored.settings)
         with self._strategy.running(type(module).__name__.lower()):
+            module.date = self._strategy.date
             return function(*args, **kwargs)
 
     def kill(self, signum: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import OmegaConf
+import yaml
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint, ModelSummary, ProgressBar, Timer
 
@@ -23,6 +23,7 @@ from nemo_rl.lightning.datamodule import DataModule
 from nemo_rl.lightning.identity import check_same, identity, resolved_settings
 from nemo_rl.lightning.loggers import make_loggers
 from nemo_rl.lightning.progress import Progress
+from nemo_rl.lightning.stored import record_as_own
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.models.export import export, exported_step
 from nemo_rl.page import write_page
@@ -62,6 +63,8 @@ class Supervisor(Callback):
         self._observers = [callback for callback in trainer.callbacks if isinstance(callback, Observer)]
         if self._data.facts.size:
             self._algorithm.state["chat"] = self._data.facts.chat
+            codec = self._algorithm.codec
+            self._algorithm.state["stop_ids"] = sorted(codec.chat_stop_ids if self._data.facts.any_chat else ())
         self._run, self._saved = self._host.topology.from_first(self._claim)
         if self._host.logger and self._saved < max(1, self._host.steps):
             trainer.loggers = make_loggers(self._host.logger, self._host.folder, self._run["id"], self._saved)
@@ -82,8 +85,9 @@ class Supervisor(Callback):
             return run, step
         folder.rewind(step or -1)
         folder.record(run | {"best": None})
-        settings = OmegaConf.to_yaml(resolved_settings(self._algorithm, self._data))
-        storage.write_text(folder.path / "config.yaml", settings)
+        settings = resolved_settings(self._algorithm, self._data)
+        storage.write_text(folder.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        record_as_own(folder.path, settings)
         start = (
             f"resuming from step {step}" if step else "no checkpoint yet, so starting again" if stored else "new run"
         )
@@ -131,6 +135,8 @@ class Supervisor(Callback):
         episodes = [replace(episode, row=-1 - number) for number, row in enumerate(rows) for episode in row.episodes]
         self._held_out = self._algorithm.experience(episodes) if episodes else None
         start = Evaluation(self._algorithm, rows, self._held_out)
+        if rows and self._host.steps:
+            self._algorithm.calibrate()
         for observer in self._observers:
             observer.begin(start, resuming=bool(self._saved))
         self._host.stopwatch.read()
@@ -174,8 +180,11 @@ class Supervisor(Callback):
             return bool(self._data.eval_rows) and (edge or bool(every and step % every == 0))
 
         observers = [observer for observer in self._observers if due(observer.settings.every)]
+        began = time.perf_counter()
+        if due() or observers or (edge and step):
+            metrics |= self._algorithm.calibrate()
         if due() or observers:
-            began, evaluation = time.perf_counter(), Evaluation(self._algorithm, self._data.eval_rows, self._held_out)
+            evaluation = Evaluation(self._algorithm, self._data.eval_rows, self._held_out)
             metrics |= evaluation.metrics() if due() else {}
             for observer in observers:
                 metrics |= observer.observe(step, evaluation)
@@ -213,6 +222,7 @@ class Supervisor(Callback):
 
     def _save(self) -> None:
         self._saved = self._trainer.global_step
+        self._algorithm.calibrate()
         checkpoints.save(self._algorithm, self._saved, self._run)
         self._saved_at = time.monotonic()
 

@@ -163,10 +163,8 @@ class Lane:
         return x
 
     def _logits(self, x: Tensor) -> Tensor:
-        stage = self._stage
-        x = stage.decoder.final_layernorm(x)
-        logits = stage.vocabulary.logits(x, stage.output_weight)
-        return self._steer(logits.log_softmax(1), stage.heads.survey(x)) if self._steer else logits
+        states = self._stage.final_states(self._stage.decoder.final_layernorm(x))
+        return self._steer(states) if self._steer else states.logits(states.hidden)
 
     def _announce(self, rows: Sequence[Row], drawn: Tensor) -> None:
         """Start sending `drawn`, [steps, 2, rows], from the last stage to the others."""

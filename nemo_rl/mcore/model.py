@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from nemo_rl.mcore.topology import Topology
 from nemo_rl.mcore.vocabulary import Vocabulary
 from nemo_rl.models.weight import Weight
 from nemo_rl.parameters import LAYERS, parameters, spans
-from nemo_rl.policy import Blueprint
+from nemo_rl.policy import Blueprint, FinalStates
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Pack:
     reused: bool = False
     visited: bool = False
     frozen: Tensor | None = None  # the output of the frozen layers, on the stage where they end
-    teaching: bool = False  # the final hidden states are wanted, for a student
+    hidden_only: bool = False  # the final hidden states are wanted, and nothing made from them
     lesson: Lesson | None = None
 
 
@@ -130,6 +131,14 @@ class Stage(GPTModel):
     def output_weight(self) -> Tensor:
         return self.shared_embedding_or_output_weight() if self.architecture.tied else self.output_layer.weight
 
+    def final_states(self, x: Tensor) -> FinalStates:
+        """`x` has been through the final norm."""
+
+        def logits(hidden: Tensor) -> Tensor:
+            return self.vocabulary.logits(hidden.to(self.dtype), self.output_weight)
+
+        return FinalStates(x, logits, partial(self.heads.over_tokens, x))
+
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         x = self.vocabulary.embed(tokens, self.embedding.word_embeddings.weight)
         return x if self.architecture.rotary else x + self.embedding.position_embeddings(positions)
@@ -203,9 +212,9 @@ class Stage(GPTModel):
                 x, tensor_parallel_output_grad=False, group=self.topology.tensor.group
             )
         x = x if pruned else kernels.take(x, pack.states)
-        if pack.teaching:
+        if pack.hidden_only:
             return {"hidden": x}
-        values = self.heads.read(x, pack.chosen)
+        values = self.heads.read(x, pack.chosen, self.output_weight if self.blueprint.language else None)
         if pack.lesson:
             values["divergence"] = divergence(x, self.output_weight, pack.lesson, self.vocabulary)
         elif self.blueprint.language:

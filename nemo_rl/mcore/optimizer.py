@@ -89,7 +89,9 @@ class Optimizer:
             bf16=dtype == torch.bfloat16,
             use_distributed_optimizer=True,
         )
-        chain = megatron_optimizer.get_megatron_optimizer(config, [self.model], use_gloo_process_groups=False)
+        groups = megatron_optimizer.get_standard_config_overrides(config)
+        groups[megatron_optimizer.ParamKey(name="*.heads.*")] = {"is_head": True}
+        chain = megatron_optimizer.get_megatron_optimizer(config, [self.model], groups, use_gloo_process_groups=False)
         (optimizer,) = chain.chained_optimizers
         return optimizer
 
@@ -147,12 +149,12 @@ class Optimizer:
             grads = [part for grad in grads for part in grad.split(1 << 15)]
         return torch.stack(torch._foreach_norm(grads)).square().sum()
 
-    def step(self, lr: float, norm: float) -> None:
+    def step(self, lr: float, head_lr: float, norm: float) -> None:
         assert math.isfinite(norm)
         clip = self._settings.clip
         if clip and norm > clip and self.shards:
             torch._foreach_mul_([shard.master.grad for shard in self.shards], clip / (norm + 1e-6))  # type: ignore[misc]
         for group in self._groups:
-            group["lr"] = lr
+            group["lr"] = head_lr if group.get("is_head") else lr
         self._optimizer.step_with_ready_grads()
         self.updates += 1

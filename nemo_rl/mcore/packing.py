@@ -92,8 +92,12 @@ def pack(episodes: Sequence[Episode], multiple: int = 1) -> tuple[Run, np.ndarra
     for group in layout.groups:
         prefix = run.add(episodes[group[0]].prompt, shared) if len(group) > 1 else shared
         for index in group:
-            episode = episodes[index]
-            states[index] = run.add(episode.tokens[:-1], prefix)[episode.actions - 1]
+            (first, _), *later = episodes[index].sequences
+            places = [run.add(first, prefix)]
+            for tokens, common in later:
+                places.append(run.add(tokens, places[-1][:common]))
+            # The last token of each sequence has no place, as it predicts nothing.
+            states[index] = np.concatenate([np.append(own, -1) for own in places])[episodes[index].actions - 1]
     run.fill(-run.length % multiple)
     return run, np.concatenate(states)
 
@@ -108,7 +112,7 @@ def _layout(episodes: Sequence[Episode]) -> _Layout:
     prompts = [episode.prompt for episode in episodes]
     groups = by_prompt(prompts)
     distinct = [prompts[group[0]] for group in groups]
-    tokens = sum(map(len, distinct)) + sum(len(episode.tokens) - 1 for episode in episodes) - sum(map(len, prompts))
+    tokens = sum(map(len, distinct)) + sum(episode.packed_length for episode in episodes) - sum(map(len, prompts))
     start = stem(distinct, tokens)
     return _Layout(groups, start, tokens - len(start) * (len(groups) - 1))
 
@@ -155,7 +159,7 @@ def _units(episodes: Sequence[Episode], limit: int) -> list[tuple[int, list[int]
         for index in (index for index in group if not episodes[index].rival):
             paired = index + 1 < len(episodes) and episodes[index + 1].rival
             bound = range(index, index + 1 + paired)
-            own = sum(len(episodes[member].tokens) - 1 - shared for member in bound)
+            own = sum(episodes[member].packed_length - shared for member in bound)
             if members and size + own > limit:
                 units.append((size, members))
                 size, members = shared, []

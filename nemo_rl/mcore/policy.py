@@ -25,7 +25,7 @@ from nemo_rl.mcore.state import State
 from nemo_rl.mcore.topology import Topology
 from nemo_rl.models.tensors import TensorFiles
 from nemo_rl.models.weight import Box
-from nemo_rl.policy import Blueprint, Item, Loss, Output, Reply, Result, Sampling, Steer
+from nemo_rl.policy import Blueprint, FinalStates, Item, Loss, Output, Reply, Result, Sampling, Steer
 from nemo_rl.stopwatch import Stopwatch
 
 _Micro = tuple[list[int], Pack]  # the rows of a batch, and those rows packed
@@ -101,7 +101,7 @@ class MegatronPolicy:
                     output[name][rows[within], columns] = flat
         return Output({name: torch.from_numpy(array) for name, array in output.items()})
 
-    def update(self, batch: Batch, loss: Loss, lr: float) -> dict[str, float]:
+    def update(self, batch: Batch, loss: Loss, lr: float, head_lr: float | None = None) -> dict[str, float]:
         with self._stopwatch("backward"), torch.enable_grad():
             self.optimizer.zero()
             shares = self._losses(batch, loss)
@@ -109,12 +109,41 @@ class MegatronPolicy:
             metrics = self._total(shares | {"grad_norm": self.optimizer.reduce()})
             metrics["grad_norm"] = math.sqrt(metrics["grad_norm"])
             if math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-                self.optimizer.step(lr, metrics["grad_norm"])
+                self.optimizer.step(lr, lr if head_lr is None else head_lr, metrics["grad_norm"])
         return metrics | packing.measures(batch.episodes, self._plan(batch), self._max_tokens)
 
     @torch.no_grad()
     def evaluate(self, batch: Batch, loss: Loss) -> dict[str, float]:
         return self._total(self._losses(batch, loss))
+
+    def average(self, batch: Batch, function: Callable[[FinalStates], Tensor], every: int) -> np.ndarray:
+        return self._average(batch, lambda hidden, _: function(self.stage.final_states(hidden)), every)
+
+    @torch.no_grad()
+    def measure_head_inputs(self, batch: Batch) -> None:
+        def moments(hidden: Tensor, tokens: Tensor) -> Tensor:
+            embeddings = self.stage.vocabulary.embed(tokens, self.stage.output_weight).double()
+            return torch.stack([hidden.double() ** 2, embeddings, embeddings**2], 1)
+
+        means = self._average(batch, moments, 1)
+        if self._topology.pipeline.last:
+            self.stage.heads.scales.fit(*torch.from_numpy(means))
+
+    @torch.no_grad()
+    def _average(self, batch: Batch, function: Callable[[Tensor, Tensor], Tensor], every: int) -> np.ndarray:
+        """`function` takes some final hidden states and their chosen tokens, few enough to make logits for."""
+        # Episodes start at other offsets, so that the first token of each is not always among them.
+        wanted = [(np.arange(len(e.actions)) + number) % every == 0 for number, e in enumerate(batch.episodes)]
+        sums, device = [], self._topology.device
+        for rows, hidden in self._hidden_states(batch):
+            if not len(places := np.flatnonzero(np.concatenate([wanted[row] for row in rows]))):
+                continue
+            tokens = np.concatenate([batch.episodes[row].tokens[batch.episodes[row].chosen] for row in rows])
+            states, chosen = hidden[upload(places, device)], upload(tokens[places], device)
+            for chunk in self.stage.vocabulary.chunks(states, 8 * self._topology.tensor.size):
+                sums.append(function(states[chunk], chosen[chunk]).double().sum(0))
+        own = torch.stack(sums).sum(0).cpu().numpy() if sums and self._topology.speaks else 0
+        return np.asarray(sum(self._topology.gather(own))) / sum(mask.sum() for mask in wanted)
 
     @torch.no_grad()
     def move_targets(self, rate: float) -> None:
@@ -154,11 +183,14 @@ class MegatronPolicy:
         teacher, settings = self._teacher, self.stage.blueprint.teacher
         assert teacher and settings
         with self._stopwatch("teacher"), torch.no_grad():
-            taught = teacher._run(
-                [(rows, replace(pack, teaching=True)) for rows, pack in teacher._micro_batches(batch)]
-            )
-        lessons = (Lesson(settings, values["hidden"], teacher.stage.output_weight) for _, values in taught)
+            taught = teacher._hidden_states(batch)
+        lessons = (Lesson(settings, hidden, teacher.stage.output_weight) for _, hidden in taught)
         return [(rows, replace(pack, lesson=next(lessons, None))) for rows, pack in self._micro_batches(batch)]
+
+    def _hidden_states(self, batch: Batch) -> list[tuple[list[int], Tensor]]:
+        """On the last stage: the rows of each of this replica's micro-batches, and their final hidden states."""
+        results = self._run([(rows, replace(pack, hidden_only=True)) for rows, pack in self._micro_batches(batch)])
+        return [(rows, values["hidden"]) for rows, values in results]
 
     def _run(self, micro_batches: list[_Micro]) -> list[tuple[list[int], dict[str, Tensor]]]:
         return self._schedule(micro_batches, lambda rows, values: (self._zero(), (rows, values)))

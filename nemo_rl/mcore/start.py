@@ -8,7 +8,7 @@ import torch
 from nemo_rl.errors import UserError
 from nemo_rl.models.adapter import read_adapter
 from nemo_rl.models.architecture import SCORE, stored_shapes
-from nemo_rl.models.source import HEADS_FILE
+from nemo_rl.models.source import HEADS_FILE, UNSTEERED
 from nemo_rl.models.weight import Box
 from nemo_rl.parameters import followed, head_weights
 from nemo_rl.policy import Blueprint
@@ -22,7 +22,7 @@ class Start:
         heads = stored_shapes(head_weights(blueprint.heads, a.hidden, a.vocabulary))
         if source.heads.shapes:
             try:
-                source.heads.expect(heads, f"model.path={source.path}")
+                source.heads.expect(heads, f"model.path={source.path}", [UNSTEERED])
             except UserError as error:
                 raise UserError(
                     f"{error}: its heads are not this algorithm's. To go on without what they learned, "

@@ -8,6 +8,7 @@ from torch import Tensor
 from nemo_rl.mcore.model import Stage
 from nemo_rl.mcore.optimizer import Optimizer
 from nemo_rl.models.weight import Box, Weight
+from nemo_rl.parameters import is_head_state
 
 
 class State:
@@ -49,10 +50,9 @@ class State:
             if shard.unique or not writing:
                 for kind, tensor in {"weight": shard.master, **self._optimizer.moments(shard)}.items():
                     yield from self.boxes(shard.weight, tensor, shard.first, f"{kind}/")
-        targets = {target for target, _ in self._stage.heads.targets()}
         replicas = self._topology.data
-        for _, parameter, weight in self._stage.weights():
-            if parameter not in targets:
+        for name, parameter, weight in self._stage.weights():
+            if not is_head_state(name):
                 continue
             if not writing:
                 yield from self.boxes(weight, parameter, 0, "weight/")

@@ -8,10 +8,10 @@ from typing import Any
 
 from nemo_rl.errors import UserError
 from nemo_rl.models.settings import ModelSettings
-from nemo_rl.models.source import Source
+from nemo_rl.models.source import Source, with_q_head
 from nemo_rl.models.tensors import TensorFiles
 
-FORMAT = 1
+FORMAT = 2
 STATE_FILE = "state.json"
 WEIGHTS = "policy/weight/"
 
@@ -29,11 +29,15 @@ class Checkpoint:
             version = self.state["format"]
         except (OSError, ValueError, KeyError) as error:
             raise self._damaged(error) from error
-        if version != FORMAT:
+        if version not in range(1, FORMAT + 1):
             raise UserError(
-                f"{folder} has checkpoint format {version}, and this release reads {FORMAT}. Upgrade nemo-rl-trainer."
+                f"{folder} has checkpoint format {version}, and this release reads up to {FORMAT}. "
+                "Upgrade nemo-rl-trainer."
             )
         self.step: int = self.state["step"]
+        self.head_settings = with_q_head(self.state["head_settings"])
+        if "q_head" in self.head_settings:
+            self.state["algorithm"].setdefault("kl_curve", {})  # format 1 has none
 
     @cached_property
     def tensors(self) -> TensorFiles:
@@ -54,6 +58,8 @@ class Checkpoint:
 
     @cached_property
     def model(self) -> ModelSettings:
+        if "{{" not in (self.state["model"].get("chat_template") or "{{"):  # it would be read as a file's name
+            raise self._damaged(ValueError("its chat template is not a template"))
         return ModelSettings.parse(self.state["model"])
 
     def check_base(self, source: Source) -> None:

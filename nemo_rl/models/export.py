@@ -5,9 +5,10 @@ import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from pydantic import PositiveFloat
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -17,7 +18,8 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.adapter import write_adapter
 from nemo_rl.models.architecture import SCORE, stored_shapes
 from nemo_rl.models.checkpoint import WEIGHTS, Checkpoint
-from nemo_rl.models.source import EXPORT_FILE, HEADS_FILE, Source
+from nemo_rl.models.kl_curve import KLCurve
+from nemo_rl.models.source import EXPORT_FILE, HEADS_FILE, UNSTEERED, Source
 from nemo_rl.models.tensors import write_model
 from nemo_rl.settings import Location, Settings
 
@@ -26,16 +28,26 @@ class _Base(Settings):
     path: Location | None = None  # where the base model is now, if it has moved
 
 
+class SteeringSettings(Settings):
+    """In the place of an ILQL run's own."""
+
+    beta: float | Literal["auto"] = "auto"
+    kl_budget: PositiveFloat | None = None
+
+
 class ExportSettings(Settings):
     checkpoint: Location
     output: Location
     merged: bool = True
     model: _Base = _Base()
+    algorithm: SteeringSettings | None = None
 
 
-def export(checkpoint: Checkpoint, source: Source, folder: Path, merged: bool = True) -> None:
+def export(
+    checkpoint: Checkpoint, source: Source, folder: Path, merged: bool = True, steering: SteeringSettings | None = None
+) -> None:
     """Without `merged`, the folder is a LoRA adapter alone."""
-    staged, made = storage.scratch(folder), _Export(checkpoint, source)
+    staged, made = storage.scratch(folder), _Export(checkpoint, source, steering)
     if not (merged or made.adapter):
         raise UserError(f"{checkpoint.folder} was not trained with LoRA, so it has no adapter")
     try:
@@ -49,15 +61,16 @@ def export(checkpoint: Checkpoint, source: Source, folder: Path, merged: bool = 
         shutil.rmtree(staged, ignore_errors=True)
 
 
-def export_to(settings: ExportSettings) -> Path:
-    """Export any checkpoint to a new folder. Returns the checkpoint's own."""
+def export_to(checkpoint: Checkpoint, base: str, settings: ExportSettings) -> None:
+    """Export any checkpoint, whose base model is at `base`, to a new folder."""
     if (folder := Path(settings.output).expanduser()).exists():
         raise UserError(f"output={folder} already exists")
-    checkpoint = Checkpoint.find(settings.checkpoint)
-    source = Source(settings.model.path or checkpoint.model.path, checkpoint.model.chat_template)
+    steers = "q_head" in checkpoint.head_settings
+    if settings.algorithm and not steers:
+        raise UserError(f"algorithm.beta and algorithm.kl_budget are for ILQL, which did not train {checkpoint.folder}")
+    source = Source(base, checkpoint.model.chat_template, unsteered=steers)
     checkpoint.check_base(source)
-    export(checkpoint, source, folder, settings.merged)
-    return checkpoint.folder
+    export(checkpoint, source, folder, settings.merged, settings.algorithm)
 
 
 def exported_step(folder: Path) -> int | None:
@@ -66,13 +79,20 @@ def exported_step(folder: Path) -> int | None:
 
 
 class _Export:
-    def __init__(self, checkpoint: Checkpoint, source: Source) -> None:
+    def __init__(self, checkpoint: Checkpoint, source: Source, steering: SteeringSettings | None) -> None:
         self._checkpoint, self._source, self._family = checkpoint, source, source.architecture.family
         self._names = [name.removeprefix(WEIGHTS) for name in checkpoint.tensors.shapes if name.startswith(WEIGHTS)]
         self._classifier = SCORE in self._names
         self.adapter = {name: self._read(name) for name in self._names if ".lora_" in name}
         # Rounding a merged adapter to bf16 would lose most of what it learned.
         self._dtype = "float32" if self.adapter else checkpoint.state["dtype"]
+        self._heads = {name: self._read(name) for name in self._names if name.startswith("heads.")}
+        self._head_settings = settings = checkpoint.head_settings | (steering.model_dump() if steering else {})
+        self._foldable, self._steering = settings.get("q_head") == "tied", dict[str, Any]()
+        if "q_head" in settings:
+            curve = checkpoint.state["algorithm"].get("kl_curve", {})
+            self._steering = {"auto": settings["beta"] == "auto", "kl_curve": curve}
+            settings["beta"] = KLCurve(**curve).strength(settings["beta"], settings.get("kl_budget"))
 
     def _read(self, name: str) -> Tensor:
         return self._checkpoint.tensors.read(WEIGHTS + name) if name in self._names else self._source.tensors.read(name)
@@ -84,29 +104,43 @@ class _Export:
             tensors = self.adapter | ({SCORE: self._read(SCORE)} if self._classifier else {})
             home = folder / "adapter" if merged else folder
             write_adapter(home, tensors, self._checkpoint.model.lora, self._source.path, self._family.transposed)
+        if self._head_settings:
+            untied = self._foldable and not self._source.architecture.tied
+            unsteered = {UNSTEERED: self._output_layer().to(getattr(torch, self._dtype))} if untied else {}
+            save_file(self._heads | unsteered, folder / HEADS_FILE)
         if merged:
             write_model(self._weights(), folder)
             _write_json(folder / "config.json", self._config(tokenizer))
         if merged and not self._classifier:
             _write_json(folder / "generation_config.json", self._generation_config())
-        if state["head_settings"]:
-            save_file(
-                {name: self._read(name) for name in self._names if name.startswith("heads.")}, folder / HEADS_FILE
-            )
-        if "q_heads" in state["head_settings"]:
+        about = {"step": self._checkpoint.step, "algorithm": self._head_settings}
+        if self._steering:
             shutil.copyfile(Path(__file__).with_name("steering.py"), folder / "steering.py")
-        about = {"step": self._checkpoint.step, "algorithm": state["head_settings"]}
+            folding = {"folded": merged and self._foldable, "tied_embeddings": self._source.architecture.tied}
+            about["steering"] = self._steering | folding
         about |= {"trained_with": state["run"]["identity"]["algorithm"], "chat": state["algorithm"].get("chat")}
         _write_json(folder / EXPORT_FILE, about)
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
         table = self._source.architecture.weights(language=not self._classifier)
+        output = f"{self._family.output}.weight"
+        if self._foldable:
+            from nemo_rl.models.steering import steered_output  # which loads much of transformers
+
+            steered = steered_output(self._output_layer(), self._heads, self._head_settings["beta"])
+            yield output, steered.to(getattr(torch, self._dtype))
         for name in [*stored_shapes(table), *[SCORE] * self._classifier]:
+            if self._foldable and name == output:
+                continue
             tensor, module = self._read(name), name.removesuffix(".weight")
             if f"{module}.lora_A.weight" in self.adapter:
                 change = self.adapter[f"{module}.lora_B.weight"] @ self.adapter[f"{module}.lora_A.weight"]
                 tensor.add_(change.T if self._family.transposed else change, alpha=self._checkpoint.model.lora.scale)
             yield name, tensor.to(getattr(torch, self._dtype))
+
+    def _output_layer(self) -> Tensor:
+        (name,) = self._source.architecture.weights()["output_layer.weight"].shapes()
+        return self._read(name)
 
     def _tokenizer(self) -> Any:
         """A classifier is read at the last id that is not padding, so its padding must not be an end of text."""
@@ -122,13 +156,21 @@ class _Export:
         if self._classifier:
             config.pop("_num_labels", None)
             config |= {"id2label": {0: "reward"}, "label2id": {"reward": 0}, "pad_token_id": tokenizer.pad_token_id}
+        config |= {"tie_word_embeddings": False} if self._foldable else {}
         return config | {"architectures": [self._family.stem + kind], "dtype": self._dtype}
 
     def _generation_config(self) -> dict[str, Any]:
-        """The base model's, stopping at every id that ended a reply in training."""
+        """The base model's, stopping at every id and string that ended a completion in training."""
         config = {"bos_token_id": self._source.config.get("bos_token_id")} | self._source.generation_config
-        ends = sorted(self._source.eos_ids)
-        return config | {"eos_token_id": ends if len(ends) > 1 else ends[0]}
+        stops = self._checkpoint.state["run"]["identity"].get("generation.stop")
+        return config | {"eos_token_id": self._eos_token_id} | ({"stop_strings": stops} if stops else {})
+
+    @property
+    def _eos_token_id(self) -> int | list[int]:
+        state = self._checkpoint.state
+        taught = [*state["algorithm"].get("stop_ids", ()), *state["run"]["identity"].get("generation.eos_ids", ())]
+        ends = sorted(self._source.eos_ids.union(taught))
+        return ends if len(ends) > 1 else ends[0]
 
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:

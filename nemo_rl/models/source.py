@@ -16,6 +16,7 @@ from nemo_rl.settings import listed
 from nemo_rl.storage import file_digest
 
 HEADS_FILE = "heads.safetensors"
+UNSTEERED = "heads.unsteered_output.weight"  # in that file, the output layer before steering was folded into it
 EXPORT_FILE = "nemo_rl.json"
 
 
@@ -27,10 +28,21 @@ def hub_error(label: str, error: Exception) -> UserError:
     )
 
 
-class Source:
-    """Making one reads and checks the config. The weights are fetched when first asked for."""
+def with_q_head(head_settings: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 does not say which Q head it has, since there was only the full one."""
+    return {"q_head": "full"} | head_settings if "q_heads" in head_settings else head_settings
 
-    def __init__(self, path: str, chat_template: str | None = None, key: str = "model.path") -> None:
+
+class Source:
+    """Making one reads and checks the config. The weights are fetched when first asked for.
+
+    An export with steering folded into its output layer is a plain model. With `unsteered` it is instead the
+    language model and the heads that it was folded from.
+    """
+
+    def __init__(
+        self, path: str, chat_template: str | None = None, key: str = "model.path", unsteered: bool = False
+    ) -> None:
         self.path, self.label, self._chat_template = path, f"{key}={path}", chat_template
         local = Path(path).expanduser()
         self._nemo = Converted(local) if is_nemo(local) else None
@@ -44,6 +56,11 @@ class Source:
             raise UserError(f"{self.label} is a LoRA adapter. Use model.path={base} model.lora.path={path}")
         if not self.config:
             raise UserError(f"{self.label} has no config.json, so it is not a Hugging Face model")
+        folded = self.steering.get("folded", False)
+        self._head_files = [] if folded and not unsteered else list(self.folder.glob(HEADS_FILE))
+        self._unfolded = folded and bool(self._head_files)
+        if self._unfolded:
+            self.config["tie_word_embeddings"] = self.steering["tied_embeddings"]
         self.classifier = any(name.endswith("Classification") for name in self.config.get("architectures") or ())
         try:
             self.architecture = describe(self.config)
@@ -87,6 +104,11 @@ class Source:
         return self._json(EXPORT_FILE)
 
     @cached_property
+    def steering(self) -> dict[str, Any]:
+        """What an ILQL export says of its steering."""
+        return self.exported.get("steering", {})
+
+    @cached_property
     def eos_ids(self) -> frozenset[int]:
         """Every id that ends a reply. Nothing else is taken from the model's generation config."""
         stated = [self.generation_config.get("eos_token_id"), self.config.get("eos_token_id")]
@@ -96,7 +118,8 @@ class Source:
     @property
     def head_settings(self) -> dict[str, Any]:
         """The `algorithm.*` settings that an export's heads were made and decoded with."""
-        return self.exported.get("algorithm", {}) if self.heads.shapes else {}
+        settings = with_q_head(self.exported.get("algorithm", {})) if self.heads.shapes else {}
+        return settings | ({"beta": "auto"} if settings and self.steering.get("auto") else {})
 
     @cached_property
     def files(self) -> list[Path]:
@@ -115,6 +138,8 @@ class Source:
         output, shapes = f"{family.output}.weight", stored_shapes(a.weights(language=not self.classifier))
         outside = {"lm_head.weight": output, output: output, SCORE: SCORE}
         files = TensorFiles(self.files, lambda name: outside.get(name, family.trunk + name.removeprefix(family.trunk)))
+        if self._unfolded:
+            files.replace(output, TensorFiles(self._head_files), UNSTEERED)
         derived = [name for name in files.shapes if name.endswith(family.buffers)]
         shapes |= {SCORE: (1, a.hidden)} if self.classifier else {}
         files.expect(shapes, self.label, allowed=[*derived, output])
@@ -135,11 +160,11 @@ class Source:
 
     @cached_property
     def heads(self) -> TensorFiles:
-        return TensorFiles(self.folder.glob(HEADS_FILE))
+        return TensorFiles(self._head_files)
 
     def fingerprint(self) -> str:
         """A hash of what the model computes, wherever it is kept."""
         fields = {name: value for name, value in self.config.items() if name not in INERT}
         with ThreadPoolExecutor() as pool:
-            digests = list(pool.map(file_digest, [*self.files, *self.folder.glob(HEADS_FILE)]))
+            digests = list(pool.map(file_digest, [*self.files, *self._head_files]))
         return hashlib.sha256(json.dumps([fields, digests], sort_keys=True).encode()).hexdigest()

@@ -41,6 +41,12 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
 
+    def replace(self, name: str, others: "TensorFiles", other_name: str) -> None:
+        """Take `name` from other files, or forget it if those do not have it."""
+        self._boxes[name] = others._boxes[other_name]
+        self.shapes.pop(name, None)
+        self.shapes |= {name: others.shapes[other_name]} if other_name in others else {}
+
     def fill(self, box: Box) -> None:
         filled = 0
         for path, key, offset, size in self._boxes[box.name]:
@@ -118,12 +124,16 @@ def write_tensors(
 
 
 def write_model(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int | None = None) -> None:
-    """Write under Hugging Face's file names, with an index if there are several files."""
+    """Write under Hugging Face's file names.
+
+    A folder with several safetensors files gets an index. Without one, vLLM and SGLang would load them all.
+    """
     homes = write_tensors(tensors, (folder / f"{number}.safetensors" for number in count()), file_bytes)
     files = list(dict.fromkeys(homes.values()))
     names = {path: f"model-{number:05}-of-{len(files):05}.safetensors" for number, path in enumerate(files, 1)}
-    if len(files) > 1:
+    names = names if len(files) > 1 else {files[0]: "model.safetensors"}
+    if len(list(folder.glob("*.safetensors"))) > 1:
         size, places = sum(path.stat().st_size for path in files), {key: names[path] for key, path in homes.items()}
         (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
     for path, name in names.items():
-        path.rename(folder / (name if len(files) > 1 else "model.safetensors"))
+        path.rename(folder / name)

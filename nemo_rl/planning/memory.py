@@ -103,14 +103,15 @@ class Estimate:
         plan = self.algorithm.blueprint()
         a = plan.architecture
         heads = head_weights(plan.heads * bool(self.algorithm.head_settings), a.hidden, a.vocabulary)
-        return _elements(a.weights(plan.language)) * (4 if plan.model.lora.rank else self._itemsize) + 4 * _elements(
-            heads
-        )
+        steered_output = a.vocabulary * a.hidden * any(head.tied for head in plan.heads)
+        itemsize = 4 if plan.model.lora.rank else self._itemsize
+        return (_elements(a.weights(plan.language)) + steered_output) * itemsize + 4 * _elements(heads)
 
     @property
     def checkpoint_bytes(self) -> int:
         return sum(
-            (12 * parameter.trained + 4 * parameter.target) * sum(map(math.prod, parameter.weight.shapes().values()))
+            (12 * parameter.trained + 4 * parameter.head_state)
+            * sum(map(math.prod, parameter.weight.shapes().values()))
             for plan in self.algorithm.blueprints().values()
             for parameter in parameters(plan, 0, 1).values()
         )
@@ -133,7 +134,7 @@ class Estimate:
         kept = plan.reference and not (plan.model.offload_reference and self.machine.kind != "cpu")
         for name, parameter in parameters(plan, stage, self.layout.pipeline).items():
             count = math.prod(parameter.weight.local_shape(self.layout.tensor))
-            own = {"weights": count * (4 if parameter.target else size)}
+            own = {"weights": count * (4 if parameter.head_state else size)}
             if parameter.trained:  # in fp32 the weight is its own master copy
                 own |= {"gradients": 4 * count, "optimizer": (8 if size == 4 else 12) * count // self.replicas}
                 parts["reference"] += kept * size * count // self.replicas
@@ -154,7 +155,7 @@ class Estimate:
         total = self._itemsize * tokens * (waiting * held + (1 + layout.recompute) * layer)
         share = 4 * vocabulary_share(a.vocabulary, layout.tensor)
         if stage == layout.pipeline - 1:
-            logits, products = share * tokens * trained / row, plan.language + sum(h.vocabulary for h in plan.heads)
+            logits, products = share * tokens * trained / row, plan.language + sum(h.logprobs for h in plan.heads)
             total += products * min(logits, budgets.KEPT_BYTES[self.machine.kind])
             total += bool(products) * min(logits, budgets.CHUNK_BYTES) * (bool(plan.teacher) + (self._itemsize == 2))
         return int(total)

@@ -121,7 +121,7 @@ class Classifier:
         if self._source and self._source.exported.get("chat") == 0:
             codec = Codec(self._source)
             dialogues = [codec.dialogue([_plain(sample, ""), sample.output]) for sample in samples]
-            return [[token for ids, _ in runs for token in ids][-limit:] for runs in dialogues]
+            return [[token for span in spans for token in span.ids][-limit:] for spans in dialogues]
         templated = bool(self._tokenizer.chat_template)
         texts = [self._templated(sample) if templated else _plain(sample, sample.output) for sample in samples]
         return self._tokenizer(texts, add_special_tokens=not templated, truncation=True, max_length=limit)["input_ids"]

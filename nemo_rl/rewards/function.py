@@ -55,6 +55,10 @@ class Function:
     def named(cls, target: Any, key: str, timeout: float, kind: str) -> Self:
         return cls(locate(target, key) if isinstance(target, str) else target, timeout, kind)
 
+    @property
+    def arguments(self) -> set[str]:
+        return {"**" if wanted.kind == wanted.VAR_KEYWORD else wanted.name for wanted in self._parameters}
+
     def score(self, samples: Sequence[Sample], tokenizer: Any, **more: Any) -> dict[str, Scores]:
         return {self.name: self._numbers(self._call(samples, {"tokenizer": tokenizer, **more}), samples)}
 

@@ -49,6 +49,12 @@ class Panel:
     def __bool__(self) -> bool:
         return bool(self._scorers or self._metrics)
 
+    @property
+    def arguments(self) -> set[str]:
+        """The names that the functions take, with `**` if one takes any."""
+        functions = [*self._functions, *filter(None, [self._metrics])]
+        return {name for function in functions for name in function.arguments}
+
     def load(self, host: Host) -> None:
         for classifier in self.classifiers:
             classifier.load(host)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from nemo_rl.algorithms.base import Algorithm
-from nemo_rl.data.rows import Answers
+from nemo_rl.data.drafts import Answers
 from nemo_rl.errors import UserError
 
 BUILT_IN = "built-in"  # as `model.path` or `algorithm.teacher`, the task's own model

@@ -4,7 +4,7 @@ import random
 import re
 from typing import Any
 
-from nemo_rl.data.rows import Answers
+from nemo_rl.data.drafts import Answers
 from nemo_rl.errors import UserError
 from nemo_rl.tasks import Task
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nemo_rl import storage
-from nemo_rl.data.rows import Answers
+from nemo_rl.data.drafts import Answers
 from nemo_rl.tasks import Task
 
 _EDGES = (

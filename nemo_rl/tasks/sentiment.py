@@ -8,7 +8,8 @@ import torch
 
 from nemo_rl import console, storage
 from nemo_rl.algorithms.base import Algorithm
-from nemo_rl.data.rows import Answers, Row
+from nemo_rl.data.drafts import Answers
+from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
 from nemo_rl.rewards.classifier import Classifier
 from nemo_rl.rewards.function import Sample
