@@ -7,7 +7,7 @@ GROUPS = [path.name for path in (ROOT / "conf").iterdir() if path.is_dir() and p
 
 setup(
     name="nemo-rl-trainer",
-    version="0.2.2",
+    version="0.3.0",
     description="SFT, DPO, ILQL, PPO, GRPO and more, as Lightning modules on Megatron-Core",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -35,6 +35,7 @@ setup(
         "matplotlib",
         "numpy",
         "protobuf",
+        "psutil",
         "pyarrow",
         "pydantic>=2.10",
         "pyyaml",
@@ -46,6 +47,7 @@ setup(
         "tokenizers",
         "tqdm",
         "urllib3>=2",
+        "xxhash",
         "zstandard",
     ],
     extras_require={

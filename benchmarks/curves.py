@@ -10,7 +10,7 @@ from processes import HERE, OURS, environment
 from workloads import read_rows
 
 PICTURES = {
-    "ilql": ["ilql"],
+    "ilql": ["ilql", "sft"],
     "online": ["ppo", "grpo", "rloo", "rft"],
     "sft": ["sft"],
     "reward": ["reward"],

@@ -63,7 +63,7 @@ def main(side: str, model: Path, data: Path, processes: int, run: Path) -> None:
         from nemo_rl.models.source import Source
 
         began = time.perf_counter()
-        reader = Reader(Codec(Source(str(model))), answers="plain")
+        reader = Reader(Codec.of(Source(str(model))), answers="plain")
         rows = len(prepare(Records("data.train", [str(data)]), reader, processes))
     else:
         from trl import SFTConfig, SFTTrainer

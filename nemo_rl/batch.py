@@ -107,11 +107,10 @@ class Batch:
         return values.new_zeros(self.mask.numel()).index_copy(0, places, values).view(self.mask.shape)
 
     def take(self, rows: Sequence[int]) -> Self:
-        """Some of the episodes, as an update of their own."""
-        part = self.of([self.episodes[row] for row in rows])
-        width = part.mask.shape[1]
+        """Some of the episodes, as an update of their own. A stays as it is, so a column of any shape stays whole."""
         index = list(rows)
-        return part.add(**{name: x[index, :width] if x.dim() > 1 else x[index] for name, x in self.columns.items()})
+        part = replace(self.of([self.episodes[row] for row in rows]), mask=self.mask[index])
+        return part.add(**{name: values[index] for name, values in self.columns.items()})
 
     def split(self, parts: int) -> list[Self]:
         """At most `parts` updates of neighbouring episodes, even in size."""

@@ -4,7 +4,7 @@
   plan       the same keys, and plan.device=h100: memory, steps and layouts, with no GPU or weights
   eval       checkpoint=RUN, or model.path=EXPORT; any setting of the run may be changed
   generate   checkpoint=RUN, or model.path=EXPORT; [prompts=FILE] [output=FILE] [chat=false]
-  export     checkpoint=RUN output=FOLDER [merged=false] [model.path=BASE] [algorithm.beta=X]
+  export     checkpoint=RUN output=FOLDER [merged=false] [model.path=BASE] [dtype=bfloat16] [algorithm.beta=X]
   report     RUN [RUN ...] [output=FILE.html]
 
 Algorithms: sft reward dpo ipo cpo simpo orpo kto gkd ilql ppo grpo rloo rft
@@ -43,13 +43,28 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if next(filter(None, local), "0") == "0" or not isinstance(error, UserError):
             print(f"error: {explain(error)}", file=sys.stderr)
         sys.exit(1)
+    finally:
+        if arguments is None:
+            _end_processes()
+
+
+def _end_processes() -> None:
+    """At its exit, Python would wait for any that a reward function has left running."""
+    import multiprocessing
+
+    for process in multiprocessing.active_children():
+        if not process.daemon:
+            process.kill()
 
 
 def example(algorithm: str) -> None:
     """Train with the command line's overrides. With no data or task among them, on random walks."""
     keys = {override.lstrip("+").partition("=")[0] for override in sys.argv[1:]}
     task = [] if keys & {"task", "data.train"} else ["task=randomwalks"]
-    main(["train", f"algorithm={algorithm}", *task, *sys.argv[1:]])
+    try:
+        main(["train", f"algorithm={algorithm}", *task, *sys.argv[1:]])
+    finally:
+        _end_processes()
 
 
 def compose(overrides: Sequence[str]) -> dict[str, Any]:
@@ -158,8 +173,8 @@ def _export(overrides: Sequence[str]) -> None:
 
     settings = ExportSettings.parse(nested(_pairs(overrides)))
     checkpoint = Checkpoint.find(settings.checkpoint)
-    export_to(checkpoint, settings.model.path or base_model(checkpoint), settings)
-    print(f"Exported {checkpoint.folder} to {settings.output}")
+    remark = export_to(checkpoint, lambda: settings.model.path or base_model(checkpoint), settings)
+    print(f"Exported {checkpoint.folder} to {settings.output}{remark}")
 
 
 def _report(arguments: Sequence[str]) -> None:

@@ -22,7 +22,7 @@ from nemo_rl.models.settings import ModelSettings
 from nemo_rl.policy import OptimSettings
 from nemo_rl.rewards.judges import JudgeSettings
 from nemo_rl.rewards.panel import RewardSettings
-from nemo_rl.settings import Settings, locate, merge, suggest
+from nemo_rl.settings import Settings, flatten, locate, merge, suggest
 
 if TYPE_CHECKING:
     from nemo_rl.algorithms.base import Algorithm
@@ -82,7 +82,8 @@ def parse(values: Mapping[str, Any]) -> tuple[type["Algorithm"], Config]:
     """`algorithm` is a name or a class, or its settings with one of those as `_target_`."""
     target, groups = written_out(values)
     kind = algorithm_class(target)
-    return kind, _whole(kind.Settings).parse(merge(kind.defaults, groups))
+    lora = bool(flatten(groups).get("model.lora.rank"))
+    return kind, _whole(kind.Settings).parse(merge(kind.defaults_for(lora), groups))
 
 
 def written_out(values: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -12,13 +12,13 @@ from nemo_rl.batch import Batch, Episode
 from nemo_rl.data.codec import Codec
 from nemo_rl.data.rows import Row
 from nemo_rl.policy import Policy, Reply, Sampling, Steer
-from nemo_rl.rewards.function import Sample
+from nemo_rl.rewards.arguments import Sample
 from nemo_rl.settings import Settings, listed
 
 
 class DecodingSettings(Settings):
-    max_new_tokens: PositiveInt = 64
-    """The most that a reply may have."""
+    max_new_tokens: PositiveInt = 2048
+    """The most tokens in a completion. The default is also at most half of the model's context or `data.max_length`."""
     temperature: NonNegativeFloat = 1.0
     """0 is greedy, for evaluation only."""
     top_k: NonNegativeInt | None = None
@@ -37,6 +37,12 @@ class DecodingSettings(Settings):
 
 class GenerationSettings(DecodingSettings):
     eval: DecodingSettings = DecodingSettings()
+
+    def within(self, max_length: int) -> Self:
+        """With a default length that leaves half of a row for its prompt."""
+        if "max_new_tokens" in self.model_fields_set:
+            return self
+        return self.model_copy(update={"max_new_tokens": max(1, min(self.max_new_tokens, max_length // 2))})
 
     @property
     def evaluation(self) -> DecodingSettings:

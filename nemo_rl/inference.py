@@ -46,6 +46,7 @@ def _settings(given: Mapping[str, Any], checkpoint: str | None, scored: bool) ->
         wanted |= {key for key in REFERENCES if key.startswith(("algorithm.", "data.", "reward.", "judge."))}
     if checkpoint:
         stored = Checkpoint.find(checkpoint)
+        stored.verify()
         inherited = _inherited(StoredRun.of(stored), given, wanted | ({"model.lora.path"} if scored else set()))
         model = stored.model.model_dump(exclude={"lora": {"path"}}) | {"path": path or base_model(stored)}
         return merge(merge({"model": model}, inherited), given), stored
@@ -73,6 +74,8 @@ def _inherited(stored: StoredRun, given: Mapping[str, Any], wanted: set[str]) ->
     values["run"] = {key: value for key, value in settings["run"].items() if key in ("seed", "date")}
     generation = values.setdefault("generation", {})
     generation |= generation.pop("eval", {})  # so that `generation.top_k` has its effect, not only `generation.eval.*`
+    if flatten(given).get("data.eval"):  # all of whose rows are meant
+        values["data"].pop("eval_replies", None)
     if flatten(given).get("data.eval") or not values["data"].get("holdout"):
         values["data"]["holdout"] = 0
         if flatten(given).get("data.eval") or stored.names("data.eval"):

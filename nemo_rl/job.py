@@ -13,12 +13,17 @@ from nemo_rl import console
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.config import parse
 from nemo_rl.data.store import Facts
+from nemo_rl.errors import UserError
 from nemo_rl.lightning import machine
 from nemo_rl.lightning.callbacks import LogCompletions, WinRate
 from nemo_rl.lightning.datamodule import DataModule
+from nemo_rl.lightning.folder import RunFolder
+from nemo_rl.lightning.identity import check_same, identity
 from nemo_rl.lightning.loggers import check_logger
+from nemo_rl.lightning.stored import StoredRun
 from nemo_rl.lightning.strategy import MegatronStrategy
 from nemo_rl.models.adapter import read_adapter
+from nemo_rl.parameters import check_stored_heads
 from nemo_rl.planning import layouts, sheet
 from nemo_rl.planning.memory import Estimate, Layout, assumed_lengths
 from nemo_rl.tasks import BUILT_IN, Task
@@ -34,12 +39,15 @@ class Job:
         config = self.config
         check_logger(config.logger)
         console.hide_bars()
+        machine.prepare_cuda(2 if config.parallel.auto else config.parallel.tensor)
         self.machine = machine.find(config.trainer, config.plan if planning else None, planning or config.parallel.auto)
         self.task: Task | None = import_module(f"nemo_rl.tasks.{config.task}").TASK if config.task else None
         self.layout = Layout(**config.parallel.model_dump(exclude={"auto"}), recompute=config.model.recompute)
         self._scratch = TemporaryDirectory()
         self.algorithm = self._algorithm(Path(self._scratch.name), weights=False)
         read_adapter(config.model, self.algorithm.source.architecture, scored=self.kind.answers == "ranked")
+        for blueprint in self.algorithm.blueprints().values():
+            check_stored_heads(blueprint)
         if config.parallel.auto:
             # Every rank must come to the same choice before any has read the data.
             self.layout = layouts.ranked(self._estimate(Facts()))[0].layout
@@ -61,6 +69,7 @@ class Job:
             model, reward=dict(config.reward), optim=config.optim.model_dump(), generation=generation, **settings
         )
         algorithm.date = config.run.date
+        algorithm.limit_rows(config.data.max_length)
         return algorithm
 
     def take_task_models(self, strategy: MegatronStrategy) -> None:
@@ -113,9 +122,24 @@ class Job:
         sample = self.task.sample(self.kind.answers) if self.task and not config.data.train else None
         if config.data.train or sample:
             data = self.data(sample)
+            data.resolve(self.algorithm, training=True, judged=bool(config.judge))
             data.facts, rows = data.load(self.algorithm, judged=bool(config.judge))
             facts, steps = data.facts, data.steps(**config.trainer.duration)
-        sheet.show(self._estimate(facts, sum(row.prompt is not None for row in rows)), facts.size, steps)
+            self._check_run_folder(data)
+        if config.judge and (config.data.train or sample) and all(row.prompt is None for row in rows):
+            raise UserError(f"a win rate needs replies, and {self.kind.__name__} gives none on this data")
+        if self.algorithm.source.has_local_weights:
+            _ = self.algorithm.source.tensors  # which checks their names and shapes
+        estimate = self._estimate(facts, sum(row.prompt is not None for row in rows))
+        sheet.show(estimate, facts.size, steps, config.run.most_checkpoints(steps))
+
+    def _check_run_folder(self, data: DataModule) -> None:
+        """As training would, except that the weights are not hashed."""
+        if self.config.run.dir:
+            folder = RunFolder(Path(self.config.run.dir).expanduser())
+            folder.check_ours()
+            if stored := StoredRun.to_resume(folder.path):
+                check_same(stored.identity, identity(self.algorithm, data, self.config.run), folder)
 
     def _estimate(self, facts: Facts, decodes: int = 0) -> Estimate:
         config = self.config

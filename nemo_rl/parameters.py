@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from nemo_rl.models.architecture import SCORE
+from nemo_rl.errors import UserError
+from nemo_rl.models.architecture import SCORE, stored_shapes
+from nemo_rl.models.source import HEADS_FILE, UNSTEERED
 from nemo_rl.models.weight import Weight
 from nemo_rl.policy import Blueprint, Head
 
@@ -60,6 +62,22 @@ def head_weights(heads: Sequence[Head], hidden: int, vocabulary: int) -> dict[st
         for name, size in (("hidden_scale", hidden), ("embedding_mean", hidden), ("embedding_scale", 1)):
             table[f"heads.{STATISTICS}.{name}"] = Weight(((f"heads.{STATISTICS}.{name}", size),))
     return table
+
+
+def check_stored_heads(blueprint: Blueprint) -> None:
+    """Refuse a model whose heads would be dropped unseen."""
+    source, a = blueprint.source, blueprint.source.architecture
+    if not source.heads.shapes:
+        return
+    try:
+        source.heads.expect(
+            stored_shapes(head_weights(blueprint.heads, a.hidden, a.vocabulary)), source.label, [UNSTEERED]
+        )
+    except UserError as error:
+        raise UserError(
+            f"{error}: its heads are not this algorithm's. To go on without them, "
+            f"use a copy of the folder that has no {HEADS_FILE}."
+        ) from None
 
 
 def is_head_state(name: str) -> bool:

@@ -28,7 +28,7 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 class OptimSettings(Settings):
     lr: NonNegativeFloat = 5e-5
-    """Each algorithm has its own default, given with its settings. Zero is allowed."""
+    """The peak learning rate. Each algorithm has its own default, which is ten times higher with LoRA."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """`cosine`, `linear` or `constant`."""
     warmup_steps: NonNegativeInt = 0
@@ -200,6 +200,9 @@ class Policy(Protocol):
     def measure_head_inputs(self, batch: Batch) -> None:
         """Fix the statistics by which scaled and tied heads normalize hidden states and output embeddings."""
 
+    def largest_weight(self) -> float:
+        """The largest size among the trained weights, or NaN if one is."""
+
     def move_targets(self, rate: float) -> None:
         """Move each target head towards its trained head by this share of the distance."""
 
@@ -207,4 +210,4 @@ class Policy(Protocol):
         """While open, batches of the same episodes are packed once and run the frozen layers once."""
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """Run each item on one rank, and give every rank all results. An error on one ends them all."""
+        """Run each item on one rank, and give every rank all results. A `UserError` on one is raised on all."""

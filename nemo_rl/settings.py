@@ -1,12 +1,14 @@
 """The base of every group of settings: validation, with errors that name the key and the fix."""
 
 import difflib
+import hashlib
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
+from contextlib import suppress
+from importlib import import_module, invalidate_caches
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -109,14 +111,22 @@ def locate(target: str, key: str) -> Any:
 
 
 def _import_file(path: Path) -> Any:
-    if str(path) not in sys.modules:
-        spec = spec_from_file_location(str(path), path)
+    """Under a name by which `pickle` finds it again, so that its functions can be sent to other processes."""
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # also so that it can import the files beside it
+    invalidate_caches()
+    name, found = path.stem, None
+    with suppress(ValueError):
+        found = find_spec(name) if name.isidentifier() else None
+    if not (found and found.origin == str(path)):  # another module has its name
+        name = f"file_{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}"
+    if name not in sys.modules:
+        spec = spec_from_file_location(name, path)
         assert spec and spec.loader
-        sys.path.append(str(path.parent))  # so that it can import the files beside it
-        module = sys.modules[str(path)] = module_from_spec(spec)
+        module = sys.modules[name] = module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
         except BaseException:
-            del sys.modules[str(path)]
+            del sys.modules[name]
             raise
-    return sys.modules[str(path)]
+    return sys.modules[name]

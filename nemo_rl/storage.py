@@ -26,6 +26,14 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def checksum(path: Path) -> str:
+    """Finds damage, though not forgery, as fast as a disk can read."""
+    import xxhash
+
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
 def scratch(path: Path) -> Path:
     """Where `path` is written before it is published."""
     return path.with_name(f".{path.name}.partial")
@@ -41,7 +49,7 @@ def sync(path: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch(path).write_text(text, encoding="utf-8")
+    scratch(path).write_text(text, encoding="utf-8", errors="backslashreplace")  # half a character is JSON then
     publish(path)
 
 
@@ -63,7 +71,7 @@ def discard(folder: Path) -> None:
     shutil.rmtree(folder.rename(doomed))
 
 
-def sweep(parent: Path) -> None:
-    """Delete the folders that an interrupted writer left in `parent`."""
-    for leftover in parent.glob(".*.partial"):
+def sweep(parent: Path, pattern: str) -> None:
+    """Delete what an interrupted writer left in `parent`, of folders whose names match `pattern`."""
+    for leftover in [*parent.glob(f".{pattern}.partial"), *parent.glob(f".{pattern}.old.partial")]:
         shutil.rmtree(leftover, ignore_errors=True)

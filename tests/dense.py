@@ -214,7 +214,9 @@ class PPO(Online):
         self.seen += [e["reward"] for e in episodes]
         for e in episodes:
             e["values"], rewards = self.values(e), -self.kl_weight * (e["old"] - e["reference"])
-            rewards[-1] += np.clip(e["reward"] / np.std(self.seen), -s["reward_clip"], s["reward_clip"])
+            rewards[-1] += np.clip(
+                (e["reward"] - np.mean(self.seen)) / np.std(self.seen), -s["reward_clip"], s["reward_clip"]
+            )
             errors = rewards + s["gamma"] * torch.cat([e["values"][1:], torch.zeros(1)]) - e["values"]
             discounts = (s["gamma"] * s["gae_lambda"]) ** torch.arange(len(errors))
             e["advantages"] = torch.stack([errors[t:] @ discounts[: len(errors) - t] for t in range(len(errors))])

@@ -32,6 +32,7 @@ def host(device="cpu", dtype=torch.float32, max_tokens=4096):
     return SimpleNamespace(
         root_device=device,
         dtype=dtype,
+        date=None,
         parallel=ParallelSettings(),
         build_policy=lambda plan: MegatronPolicy(
             plan, start(1, 1, False, device), dtype, max_tokens, 0, Stopwatch(device)

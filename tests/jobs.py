@@ -6,6 +6,7 @@ import signal
 import sys
 import tempfile
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -79,7 +80,8 @@ def fit(job, folder, devices=1, callbacks=()):
         job["train"], job["eval"], job["batch"]["size"], **{"shuffle": False, "format": "raw", **job.get("data", {})}
     )
     try:
-        with patch("nemo_rl.lightning.supervisor.write_page"):  # which would take longer than the run
+        # A report takes longer than the run.
+        with nullcontext() if job.get("report") else patch("nemo_rl.lightning.supervisor.write_page"):
             trainer.fit(algorithm, data)
     except SystemExit as stop:
         assert job["preempt"] and stop.code == 75

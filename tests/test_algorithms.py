@@ -37,7 +37,7 @@ def test_no_reference_is_built_or_run_when_nothing_needs_it(models, tmp_path):
 
 
 def test_a_reward_of_one_returns_one_from_every_token(models):
-    ppo = nemo_rl.PPO(models["gpt2"], gae_lambda=1, kl_weight=0, whiten=False)
+    ppo = nemo_rl.PPO(models["gpt2"], gae_lambda=1, kl_weight=0, whiten=False, center_rewards=False, reward_clip=10)
     batch = make_experience([Episode.of([3], [4, 5, 2], reward=1), Episode.of([3], [2], reward=50)])
     assert ppo.prepare(batch.add(old_value=torch.zeros(2, 3)))["returns"].tolist() == [[1, 1, 1], [10, 0, 0]]
 
@@ -78,7 +78,7 @@ def test_a_reward_of_none_is_counted_and_left_out(models, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "reward", "message"), [("ppo", None, "every reward was None"), ("rft", 1, "no step made an update")]
+    ("name", "reward", "message"), [("ppo", None, "every reward was None"), ("rft", 1, "had no signal")]
 )
 def test_a_run_that_can_learn_nothing_fails(name, reward, message, models, tmp_path):
     with pytest.raises(UserError, match=message):

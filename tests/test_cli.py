@@ -15,6 +15,7 @@ import nemo_rl
 from nemo_rl import cli, console
 from nemo_rl.algorithms.settings import BY_CLASS
 from nemo_rl.config import ALGORITHMS, parse
+from nemo_rl.job import Job
 from nemo_rl.tasks import arithmetic, randomwalks
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -164,7 +165,12 @@ def test_a_fault_in_the_files_gives_one_line_and_leaves_no_run(rows, override, m
 
 def test_an_evaluation_row_with_no_room_for_a_reply_still_gives_a_loss(models, capsys):
     nemo_rl.train(
-        models["gpt2"], samples=tiny.answered(), eval_prompts=tiny.answered(), algorithm="sft", run={"dir": "a"}
+        models["gpt2"],
+        samples=tiny.answered(),
+        eval_prompts=tiny.answered(),
+        algorithm="sft",
+        run={"dir": "a"},
+        generation={"max_new_tokens": 64},
     )
     assert "12 of 12 rows of data.eval are longer" in capsys.readouterr().out
     assert [key for key in jobs.metrics(Path("a"))[0] if key.startswith("eval/")] == ["eval/loss"]
@@ -220,3 +226,22 @@ def test_a_table_shows_text_as_text_and_only_on_rank_zero(capsys, monkeypatch):
         monkeypatch.setenv("RANK", rank)
         console.show_table("Title", [{"output": "[bold]x[/nothing]\x1b[2J"}])
     assert capsys.readouterr().out.count(r"[bold]x[/nothing]\x1b[2J") == 1
+
+
+@pytest.mark.parametrize(("context", "max_length", "want"), [(32768, None, 2048), (1024, None, 512), (32768, 600, 300)])
+def test_the_defaults_suit_a_real_model(context, max_length, want):
+    path = tiny.save_model(Path("model"), "llama", max_position_embeddings=context)
+    job = ["algorithm=grpo", f"model.path={path}", f"data.max_length={max_length or 'null'}"]
+    full, lora = (Job(cli.compose(job + more)).algorithm for more in ([], ["model.lora.rank=8"]))
+    assert (full.generation.max_new_tokens, full.generation.evaluation.max_new_tokens) == (want, want)
+    assert (full.optim.lr, lora.optim.lr, full.blueprint().reference) == (1e-6, 1e-5, False)
+    assert nemo_rl.PPO({"path": path, "lora": {"rank": 8}}).optim.lr == 1e-5
+
+
+@pytest.mark.parametrize(
+    ("more", "want"), [({}, 16), ({"reward_fn": tiny.vowels}, 256), ({"trainer": {"max_steps": 0}}, 300)]
+)
+def test_evaluation_during_training_samples_a_bounded_number_of_rows(more, want, models):
+    settings = {"algorithm": "sft", "generation": {"max_new_tokens": 1}, "run": {"dir": "run"}, "logger": "none"}
+    nemo_rl.train(models["gpt2"], samples=["ab"], eval_prompts=tiny.prompts(300), **settings, **more)
+    assert len(tiny.read_jsonl(Path("run/completions/step_0.jsonl"))) == want

@@ -23,7 +23,7 @@ CHAT = [{"role": ["user", "assistant"][n % 2], "content": text} for n, text in e
 
 def read(path, records, prompts=False, answers="scored", max_length=999, **options):
     settings = DataSettings(**{"format": "raw"} | options)
-    reader = Reader(Codec(Source(str(path))), prompts, None if prompts else answers, False, settings, max_length)
+    reader = Reader(Codec.of(Source(str(path))), prompts, None if prompts else answers, False, settings, max_length)
     readings = reader.read(list(numbered(records, "rows")))
     return [row for reading in readings for row in reading.rows or [reading.dropped]]
 
@@ -87,7 +87,7 @@ def test_a_tokenizer_that_prepends_a_space_neither_adds_nor_loses_one(models, tm
     path = with_tokenizer(models["gpt2"], tmp_path, PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>"))
     assert marked(path, {"prompt": "a", "completion": "b"}) == "▁aB</S>"
     assert marked(path, {"prompt": "a ", "completion": "b"}) == "▁a▁B</S>"
-    codec = Codec(Source(str(path)))
+    codec = Codec.of(Source(str(path)))
     assert codec.reply(np.array(codec.encode("a")), [8, 4], ()) == " ba"
     assert codec.stopper([" b"])([8])
 

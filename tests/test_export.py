@@ -11,15 +11,15 @@ import tiny
 import torch
 from cases import case
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 import nemo_rl
 from nemo_rl import budgets, cli
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
 from nemo_rl.models.source import Source
+from nemo_rl.rewards.arguments import Sample
 from nemo_rl.rewards.classifier import Classifier
-from nemo_rl.rewards.function import Sample
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 
@@ -135,3 +135,14 @@ def test_the_generation_config_is_kept_and_stops_where_training_did(tmp_path):
     want = {"bos_token_id": 0, "do_sample": True, "top_p": 0.7, "eos_token_id": [1, 2]}
     assert json.loads((tmp_path / "run/export/generation_config.json").read_text()) == want
     assert AutoTokenizer.from_pretrained("run/export").chat_template == tiny.TEMPLATE
+
+
+def test_the_export_stops_at_the_ids_and_strings_that_ended_rollouts(models):
+    algorithm = jobs.fit(case("rloo", models, generation={"stop": ["a", "e", "y"]}), "run")
+    generate = pipeline("text-generation", "run/export", do_sample=False, max_new_tokens=30, return_full_text=False)
+    for prompt, want in zip(
+        tiny.prompts(),
+        algorithm.generate(tiny.prompts(), temperature=0, max_new_tokens=30, skip_special_tokens=True),
+        strict=True,
+    ):
+        assert generate(prompt)[0]["generated_text"].rstrip("aey6789") == want

@@ -24,7 +24,7 @@ PAIRS = [
 
 
 def episodes(path, records):
-    reader = Reader(Codec(Source(path)), answers="plain", settings=DataSettings(format="raw"))
+    reader = Reader(Codec.of(Source(path)), answers="plain", settings=DataSettings(format="raw"))
     return [row.episodes[0] for row in reader.all(numbered(records, "rows"))]
 
 

@@ -18,7 +18,7 @@ import nemo_rl
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
 from nemo_rl.lightning.callbacks import outcome, tally
-from nemo_rl.rewards.function import Sample
+from nemo_rl.rewards.arguments import Sample
 from nemo_rl.rewards.judges import Judge, JudgeSettings
 
 EAGER = {"optim": {"lr": 3e-2}, "eval": tiny.prompts(9)}
@@ -119,8 +119,9 @@ def test_outcomes_and_the_interval():
 
 @pytest.fixture
 def server():
-    """Answers with each item of `script` in turn, and then with its last: a text, a status, or seconds of silence."""
-    state = SimpleNamespace(script=[], requests=[])
+    """Answers with each item of `script` in turn, and then with its last: a text, a status, seconds of silence,
+    or a function from the request to a status and a text."""
+    state = SimpleNamespace(script=[], requests=[], retry_after="3600", finish="stop")
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -129,10 +130,12 @@ def server():
             item = state.script[min(len(state.requests), len(state.script)) - 1]
             if isinstance(item, float):
                 return time.sleep(item)
-            self.send_response(item if isinstance(item, int) else 200)
-            self.send_header("Retry-After", "3600")
+            status, answer = item(body) if callable(item) else (item if isinstance(item, int) else 200, item)
+            self.send_response(status)
+            self.send_header("Retry-After", state.retry_after)
             self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": item}}]}).encode())
+            choice = {"message": {"content": answer}, "finish_reason": state.finish}
+            self.wfile.write(json.dumps({"choices": [choice]}).encode())
 
         def log_message(self, *_):
             pass
@@ -190,3 +193,29 @@ def test_retries_and_waits_are_bounded(script, want, requests, server):
 def test_a_server_that_has_gone_is_not_asked_about_every_row(server):
     assert len(server.ask([500], 50, retries=0)) == 50
     assert len(server.requests) == 2
+
+
+def test_a_server_that_asks_for_a_wait_gets_it(server):
+    server.retry_after, ready = "2", time.monotonic() + 1.9
+    assert server.ask([lambda _: (200, "B") if time.monotonic() > ready else (429, "")], 5, retries=1) == [1] * 5
+
+
+def test_an_answer_that_was_cut_off_is_no_verdict(server):
+    server.finish = "length"
+    assert "cut off" in server.ask(["I will first read Reply A"])[0]
+
+
+def test_a_reasoning_model_that_refuses_the_usual_options_can_judge(server):
+    def reasoning(body):
+        refused = [name for name in ("max_tokens", "temperature") if name in body]
+        return (400, f"Unsupported parameter: '{refused[0]}'. Try 'max_completion_tokens'.") if refused else (200, "A")
+
+    assert server.ask([reasoning], 3, max_tokens=900) == [0] * 3
+    assert (len(server.requests), server.requests[-1][2]["max_completion_tokens"]) == (5, 900)
+
+
+@pytest.mark.parametrize("status", [401, 400, 200])
+def test_a_key_that_the_server_echoes_is_not_shown(status, server, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "sk-hunter2")
+    (verdict,) = server.ask([lambda _: (status, "Wrong key sk-hunter2")])
+    assert "hunter2" not in verdict

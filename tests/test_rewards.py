@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
-from nemo_rl.rewards.function import Sample
+from nemo_rl.rewards.arguments import Sample
 from nemo_rl.rewards.panel import Panel, RewardSettings
 
 OUTPUTS = ["one", "a longer one", "bad", "", "five", "six"]

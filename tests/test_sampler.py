@@ -94,7 +94,7 @@ def test_a_prompt_is_read_once_for_its_group_and_replies_differ(models):
 def rollouts(path, **settings):
     rows = [Row("", "", prompt) for prompt in PROMPTS]
     return Rollouts.draw(
-        engines.build(path), Codec(Source(path)), rows, DecodingSettings(max_new_tokens=20, **settings), (0,)
+        engines.build(path), Codec.of(Source(path)), rows, DecodingSettings(max_new_tokens=20, **settings), (0,)
     )
 
 

@@ -39,7 +39,7 @@ def contents(store):
 def test_two_processes_give_the_same_rows_in_the_same_order(count, answers, models, cache, monkeypatch):
     monkeypatch.setattr(Codec, "__reduce__", lambda self: 1 / 0, raising=False)  # it is never pickled
     records = Records("data.train", given=tiny.answered(count))
-    reader = Reader(Codec(Source(models["gpt2"])), not answers, answers)
+    reader = Reader(Codec.of(Source(models["gpt2"])), not answers, answers)
     two = prepare(records, reader, 2)
     shutil.rmtree(next(cache.iterdir()))
     assert contents(two) == [row.content for row in reader.all(records)]
@@ -49,7 +49,7 @@ def test_two_processes_give_the_same_rows_in_the_same_order(count, answers, mode
 def test_a_bad_row_is_named_from_a_worker_and_nothing_is_cached(models, cache):
     rows = [*tiny.answered(700), {"prompt": 7}]
     with pytest.raises(UserError, match="data.train row 701: prompt must be"):  # noqa: RUF043
-        prepare(Records("data.train", given=rows), Reader(Codec(Source(models["gpt2"])), True), 2)
+        prepare(Records("data.train", given=rows), Reader(Codec.of(Source(models["gpt2"])), True), 2)
     assert list(cache.iterdir()) == []
 
 
@@ -61,7 +61,7 @@ def test_the_cache_follows_the_data_the_tokenizer_the_template_and_the_limits(mo
     def made(answer="c", model=models["gpt2"], template=None, max_length=99, **settings):
         tiny.write_jsonl(path, [{"prompt": chat, "completion": answer}])
         reader = Reader(
-            Codec(Source(str(model), template)),
+            Codec.of(Source(str(model), template)),
             answers="plain",
             max_length=max_length,
             settings=DataSettings(**settings),
@@ -76,7 +76,7 @@ def test_the_cache_follows_the_data_the_tokenizer_the_template_and_the_limits(mo
 
 
 def test_memory_does_not_follow_the_file(models, tmp_path):
-    reader, peaks = Reader(Codec(Source(models["gpt2"])), prompts=True), []
+    reader, peaks = Reader(Codec.of(Source(models["gpt2"])), prompts=True), []
     for count in (10, 3000, 9000):  # the first only imports
         rows = [{"prompt": "ab", "note": f"{number:0900}"} for number in range(count)]
         records = Records("data.train", [tiny.write_jsonl(tmp_path / f"{count}.jsonl", rows)])
@@ -107,7 +107,7 @@ def test_a_holdout_shares_no_prompt_with_training_and_is_part_of_the_run(models,
 def test_the_cache_holds_values_that_json_has_no_type_for(models, tmp_path, cache):
     rows = [{"prompt": prompt * 20, "day": datetime.date(2020, 1, 2), "raw": b"\xff"} for prompt in tiny.prompts(200)]
     datasets.Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet")
-    codec = Codec(Source(models["gpt2"]))
+    codec = Codec.of(Source(models["gpt2"]))
     store = prepare(Records("data.train", [str(tmp_path / "a.parquet")]), Reader(codec, prompts=True))
     assert store[7].extra == {"day": datetime.date(2020, 1, 2), "raw": b"\xff"}
     given = [{"prompt": "a", "any": range(3)}]
@@ -115,7 +115,7 @@ def test_the_cache_holds_values_that_json_has_no_type_for(models, tmp_path, cach
 
 
 def test_the_least_recently_used_entries_go_when_the_cache_is_too_large(models, cache, monkeypatch):
-    reader = Reader(Codec(Source(models["gpt2"])), answers="plain")
+    reader = Reader(Codec.of(Source(models["gpt2"])), answers="plain")
     sets = [Records("data.train", given=tiny.answered(count)) for count in (200, 201, 202)]
     prepare(sets[0], reader)
     (oldest,) = cache.iterdir()
@@ -129,7 +129,7 @@ def test_the_least_recently_used_entries_go_when_the_cache_is_too_large(models, 
 @pytest.mark.parametrize("name", ["rows", "index", "about.json"])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-9])])
 def test_a_damaged_entry_is_filled_again(name, damage, models, cache):
-    records, reader = Records("data.train", given=tiny.answered()), Reader(Codec(Source(models["gpt2"])), True)
+    records, reader = Records("data.train", given=tiny.answered()), Reader(Codec.of(Source(models["gpt2"])), True)
     want = contents(prepare(records, reader))
     damage(next(cache.iterdir()) / name)
     assert contents(prepare(records, reader)) == want
@@ -145,7 +145,7 @@ cache.fetch("key", lambda folder: (print(flush=True), time.sleep(60)), lambda fo
 
 
 def test_what_a_killed_fill_leaves_is_cleared_and_a_live_one_is_left_alone(models, cache):
-    records, reader = Records("data.train", given=tiny.answered()), Reader(Codec(Source(models["gpt2"])), True)
+    records, reader = Records("data.train", given=tiny.answered()), Reader(Codec.of(Source(models["gpt2"])), True)
     with subprocess.Popen([sys.executable, "-c", _FILLING, cache], stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         prepare(records, reader)

@@ -4,7 +4,6 @@ import copy
 import json
 import random
 import re
-from types import SimpleNamespace
 
 import torch
 from safetensors.torch import save_file
@@ -90,10 +89,7 @@ def codec(template, base=False, date=None):
     from nemo_rl.data.codec import Codec
 
     tokenizer, ends = chat_tokenizer(template, base)
-    architecture = SimpleNamespace(vocabulary=len(tokenizer))
-    return Codec(
-        SimpleNamespace(tokenizer=tokenizer, eos_ids=frozenset(ends), architecture=architecture, label="it"), date
-    )
+    return Codec(tokenizer, frozenset(ends), len(tokenizer), "the model", date)
 
 
 def save_chat_model(folder, template, base=False):

@@ -12,13 +12,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor
 
+from nemo_rl import console
 from nemo_rl.batch import Batch, Episode
 from nemo_rl.data.codec import Codec
 from nemo_rl.data.drafts import Answers
@@ -26,11 +27,13 @@ from nemo_rl.data.messages import Chat
 from nemo_rl.data.rows import Reader, Row
 from nemo_rl.data.store import Facts
 from nemo_rl.data.text import numbered
-from nemo_rl.errors import UserError
+from nemo_rl.errors import SharedError, UserError
 from nemo_rl.experience import DecodingSettings, GenerationSettings, Rollouts, make_experience
 from nemo_rl.models.settings import ModelSettings
 from nemo_rl.models.source import Source
 from nemo_rl.policy import Blueprint, Head, OptimSettings, Output, Policy, Steer
+from nemo_rl.rewards.arguments import Progress
+from nemo_rl.rewards.function import EXTRA
 from nemo_rl.rewards.panel import Panel, RewardSettings, means
 from nemo_rl.settings import Settings, flatten, merge
 
@@ -39,6 +42,12 @@ Group = Mapping[str, Any]
 # Each use of randomness has its own stream, keyed by the seed, this number and the step.
 ROLLOUT_STREAM, EVALUATION_STREAM, ORDER_STREAM, DATA_STREAM, CHOICE_STREAM = range(5)
 _MAX_BAD_STEPS = 3
+
+
+class Judged(NamedTuple):
+    rewards: list[float | None]  # of each rollout
+    metrics: dict[str, float]  # of them all
+    columns: dict[str, list[Any]]  # that reward functions logged for each
 
 
 class _Step(torch.optim.Optimizer):
@@ -84,9 +93,11 @@ class Algorithm(LightningModule):
             "algorithm": settings,
         }
         self.policies: dict[str, Policy] = {}
-        self.state: dict[str, Any] = {"bad_steps": 0}  # what a checkpoint keeps besides tensors
+        self.state: dict[str, Any] = {"bad_steps": 0, "warnings": {}}  # what a checkpoint keeps besides tensors
         self.memo: dict[str, Tensor] = {}  # host tensors that it keeps too, the same on every rank
         self.metrics: dict[str, float] = {}  # of the step in progress
+        self.latest_episodes: Sequence[Episode] = ()  # that it was trained on
+        self.changed_weights = False  # whether the step in progress may have, so that it must end before a save
         self.date: datetime.date | None = None  # the run's, for chat templates
         self._read_settings(self._given)
 
@@ -97,20 +108,39 @@ class Algorithm(LightningModule):
             self._read_settings(groups)
 
     def _read_settings(self, given: Group) -> None:
-        groups = merge(self.defaults, given)
-        self.model_settings = model = ModelSettings.parse(groups["model"], "model")
+        self.model_settings = model = ModelSettings.parse(given["model"], "model")
+        groups = merge(self.defaults_for(lora=bool(model.lora.rank)), given)
         self.optim = OptimSettings.parse(groups["optim"], "optim")
-        self.generation = GenerationSettings.parse(groups["generation"], "generation")
+        self._generation = GenerationSettings.parse(groups["generation"], "generation")
         self.reward = RewardSettings.parse(groups["reward"], "reward")
         self.source = Source(model.path, model.chat_template, unsteered=self.steer is not None)
         exported = {name: x for name, x in self.source.head_settings.items() if name in self.head_settings}
         self.settings: Any = self.Settings.parse(exported | dict(groups["algorithm"]), "algorithm")
         self.panel = Panel(self.reward)
+        self.generation = self._generation.within(self.source.architecture.context)
         vars(self).pop("codec", None)
+
+    @classmethod
+    def defaults_for(cls, lora: bool) -> Group:
+        """An adapter wants about ten times the learning rate of full training."""
+        lr = cls.defaults.get("optim", {}).get("lr", OptimSettings().lr)
+        return merge(cls.defaults, {"optim": {"lr": float(f"{10 * lr:.6g}")}}) if lora else cls.defaults
+
+    def limit_rows(self, max_length: int | None) -> int:
+        """Fit the default length of a completion to `data.max_length`. Gives the most tokens that a row may have."""
+        limit = min(max_length or self.context, self.context)
+        self.generation = self._generation.within(limit)
+        return limit
+
+    def warn(self, topic: str, text: str) -> None:
+        """Say it once in a run, on the console and in the report."""
+        if topic not in self.state["warnings"]:
+            self.state["warnings"] = self.state["warnings"] | {topic: text}
+            console.say(f"warning: {text}")
 
     @cached_property
     def codec(self) -> Codec:
-        return Codec(self.source, self.date)
+        return Codec.of(self.source, self.date)
 
     def check_layout(self, tensor: int, pipeline: int) -> None:
         for plan in self.blueprints().values():
@@ -118,6 +148,9 @@ class Algorithm(LightningModule):
 
     def check_training(self) -> None:
         """Refuse settings that can evaluate but not train."""
+
+    def check_learned(self) -> None:
+        """At the end of a run, refuse to export a model that had nothing to learn from."""
 
     def heads(self) -> tuple[Head, ...]:
         return ()
@@ -144,6 +177,10 @@ class Algorithm(LightningModule):
             values |= flatten(self.generation.model_dump(exclude={"eval", "max_cache_tokens"}), "generation.")
         return values
 
+    def contents(self) -> dict[str, Any]:
+        """Hashes of the other models that it trains with, which a resume may not change either."""
+        return {}
+
     def collect(self, rows: Sequence[Row]) -> list[Episode]:
         return [episode for row in rows for episode in row.episodes]
 
@@ -159,7 +196,15 @@ class Algorithm(LightningModule):
         raise NotImplementedError
 
     def update(self, batch: Batch, lr: float) -> dict[str, float]:
-        return self.policy.update(batch, self.loss, lr)
+        return self.policy.update(batch, self.loss, lr, self.head_lr())
+
+    def peak_head_lr(self) -> float | None:
+        """None where the heads share the model's learning rate."""
+        return None
+
+    def head_lr(self) -> float | None:
+        peak = self.peak_head_lr()
+        return None if peak is None else self.optim.model_copy(update={"lr": peak}).rate(self.step, self.host.steps)
 
     def after_updates(self) -> None:
         """Called at the end of each step that updated the policy."""
@@ -214,6 +259,7 @@ class Algorithm(LightningModule):
         for name, plan in self.blueprints().items():
             self.policies[name] = self.host.build_policy(replace(plan, trained=self.host.steps > 0))
         self.panel.load(self.host)
+        self.host.barrier()  # which waits for as long as a reward model's download takes
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return _Step()
@@ -227,6 +273,7 @@ class Algorithm(LightningModule):
         self.metrics = {"train/lr": lr}
         episodes = self.collect(rows)
         self.metrics |= {"train/episodes": len(episodes), "train/tokens": sum(len(e.tokens) for e in episodes)}
+        self.latest_episodes, self.changed_weights = episodes or self.latest_episodes, True
         results = self._learn(episodes, lr) if episodes else []
         applied = [result for result in results if math.isfinite(result["loss"] + result["grad_norm"])]
         self.metrics |= {"train/updates": len(applied), "train/skipped": len(results) - len(applied)}
@@ -239,13 +286,14 @@ class Algorithm(LightningModule):
             self.state["bad_steps"] = 0
             self.after_updates()
         elif results:
+            self.warn("skipped", f"from step {self.step} on, some steps were skipped as their loss was not finite")
             self.count_bad_step("the loss or its gradient was not finite. Lower optim.lr, or check the rewards")
         return self.metrics
 
     def count_bad_step(self, cause: str) -> None:
         self.state["bad_steps"] += 1
         if self.state["bad_steps"] >= _MAX_BAD_STEPS:
-            raise UserError(f"stopped at step {self.step}: in {_MAX_BAD_STEPS} steps in a row {cause}.")
+            raise SharedError(f"stopped at step {self.step}: in {_MAX_BAD_STEPS} steps in a row {cause}.")
 
     def _learn(self, episodes: Sequence[Episode], lr: float) -> list[dict[str, float]]:
         epochs, minibatches = self.passes
@@ -260,12 +308,18 @@ class Algorithm(LightningModule):
         key = (self.host.seed, ROLLOUT_STREAM, self.step)
         return Rollouts.draw(self.policy, self.codec, rows, self.generation, key)
 
-    def judge(self, rollouts: Rollouts, group_size: int = 1) -> tuple[list[float | None], dict[str, float]]:
-        """Each rollout's reward, and metrics of them all."""
+    @property
+    def progress(self) -> Progress:
+        done = self.trainer.global_step
+        return Progress(done, self.host.steps, done / max(1, self._datamodule.steps_per_epoch))
+
+    def judge(self, rollouts: Rollouts, group_size: int = 1) -> Judged:
         with self.host.stopwatch("reward"):
-            rewards, parts = self.panel.score(self.policy, rollouts.samples, self.codec.tokenizer, group_size)
+            samples, tokenizer = rollouts.samples, self.codec.tokenizer
+            rewards, parts = self.panel.score(self.policy, samples, tokenizer, group_size, self.progress)
         metrics = means({"reward": rewards}) | means(parts, "reward/") | rollouts.statistics()
-        return rewards, metrics | ({"unscored": rewards.count(None)} if parts else {})
+        columns = {name.removeprefix(EXTRA): x for name, x in parts.items() if name.startswith(EXTRA)}
+        return Judged(rewards, metrics | ({"unscored": rewards.count(None)} if parts else {}), columns)
 
     def generate(self, prompts: Sequence[str | Chat], **generation: Any) -> list[str]:
         """Replies of the trained policy, with any `generation.*` settings changed. Call it on every rank."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from nemo_rl.algorithms.base import Algorithm
+from nemo_rl.algorithms.base import Algorithm, Judged
 from nemo_rl.batch import Batch
 from nemo_rl.data.rows import Row
 from nemo_rl.experience import Rollouts
@@ -23,7 +23,7 @@ class Evaluation:
         return self.algorithm.reply(self.prompted, self.algorithm.generation.evaluation)
 
     @cached_property
-    def _scored(self) -> tuple[list[float | None], dict[str, float]]:
+    def _scored(self) -> Judged:
         return self.algorithm.judge(self.rollouts)
 
     def metrics(self) -> dict[str, float]:
@@ -31,16 +31,17 @@ class Evaluation:
         if self._held_out:
             metrics |= algorithm.policy.evaluate(algorithm.prepare(self._held_out), algorithm.loss)
         if self.prompted:
-            metrics |= self._scored[1]
-            metrics |= means(
-                algorithm.panel.measure(algorithm.policy, self.rollouts.samples, algorithm.codec.tokenizer)
-            )
+            metrics |= self._scored.metrics
+            samples, tokenizer = self.rollouts.samples, algorithm.codec.tokenizer
+            metrics |= means(algorithm.panel.measure(algorithm.policy, samples, tokenizer, algorithm.progress))
         return {f"eval/{name}": value for name, value in metrics.items()}
 
     def completions(self) -> list[dict[str, Any]]:
         if not self.prompted:
             return []
-        return [
+        rewards, _, columns = self._scored
+        rows = [
             {"prompt": sample.row.prompt, "output": sample.output, "reward": reward, "finish": reply.finish}
-            for sample, reply, reward in zip(self.rollouts.samples, self.rollouts.replies, self._scored[0], strict=True)
+            for sample, reply, reward in zip(self.rollouts.samples, self.rollouts.replies, rewards, strict=True)
         ]
+        return [row | {name: x[n] for name, x in columns.items() if name not in row} for n, row in enumerate(rows)]

@@ -52,7 +52,10 @@ class GKD(Algorithm):
         return replace(super().reader(), answers=self.answers if self.settings.student_share < 1 else None)
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"algorithm.teacher": self.teacher.fingerprint()}
+        return {key: value for key, value in super().identity().items() if key != "algorithm.teacher"}
+
+    def contents(self) -> dict[str, Any]:
+        return {"algorithm.teacher": self.teacher.fingerprint()}
 
     def collect(self, rows: Sequence[Row]) -> list[Episode]:
         own = np.random.default_rng([self.host.seed, CHOICE_STREAM, self.step]).random() < self.settings.student_share

@@ -7,8 +7,6 @@ The paper averages within each reply first. Here every token of an update counts
 long wrong answer is not punished less for each token than a short one.
 """
 
-from typing import ClassVar
-
 import torch
 from torch import Tensor
 
@@ -23,7 +21,7 @@ _MAX_LOG_RATIO = 20  # keeps e^d finite
 class GRPO(OnlineAlgorithm):
     Settings = GRPOSettings
     settings: GRPOSettings
-    defaults: ClassVar = {"optim": {"lr": 1e-5}}
+    compares_within_groups = True
 
     @property
     def needs_reference(self) -> bool:

@@ -21,7 +21,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_rl import console
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.algorithms.settings import ILQLSettings
 from nemo_rl.batch import Batch
@@ -62,7 +61,7 @@ class ILQL(Algorithm):
         mean, spread = self.data.reward_mean, self.data.reward_std
         self.state |= {"reward_mean": mean, "reward_std": spread or 1.0}
         if self.data.size and not spread:
-            console.say(f"warning: every training reward is {mean:g}, so ILQL can only imitate the data")
+            self.warn("flat", f"every training reward is {mean:g}, so ILQL has no signal and can only imitate the data")
 
     @cached_property
     def _calibration_batch(self) -> Batch:
@@ -102,12 +101,10 @@ class ILQL(Algorithm):
         loss = loss + s.awac_weight * terms["awac_loss"]
         return loss, terms | {"q": mean(output["q1"]), "v": mean(v), "advantage_size": mean(advantage.abs())}
 
-    def update(self, batch: Batch, lr: float) -> dict[str, float]:
-        peak = self.settings.head_lr
-        if peak == "auto":  # Adam changes a layer's output in proportion to its number of inputs
-            peak = min(1e-3, 0.75 / self.source.architecture.hidden)
-        head_lr = None if peak is None else self.optim.model_copy(update={"lr": peak}).rate(self.step, self.host.steps)
-        return self.policy.update(batch, self.loss, lr, head_lr)
+    def peak_head_lr(self) -> float | None:
+        """Adam changes a layer's output in proportion to its number of inputs."""
+        given = self.settings.head_lr
+        return min(1e-3, 0.75 / self.source.architecture.hidden) if given == "auto" else given
 
     def after_updates(self) -> None:
         s = self.settings

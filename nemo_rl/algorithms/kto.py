@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_rl import console
 from nemo_rl.algorithms.preference import Referenced
 from nemo_rl.algorithms.settings import KTOSettings
 from nemo_rl.batch import Batch, Episode
@@ -29,7 +28,7 @@ class KTO(Referenced):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if self.data.size and self.data.reward_mean in (0, 1):
-            console.say(f"warning: every training label is {bool(self.data.reward_mean)}")
+            self.warn("flat", f"every training label is {bool(self.data.reward_mean)}")
 
     def experience(self, episodes: Sequence[Episode]) -> Batch:
         batch, crossed = super().experience(episodes), mismatched(episodes, self.context)

@@ -1,22 +1,22 @@
 """What online algorithms share: rollouts, rewards, and measures of how far the policy has moved."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_rl import console
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.algorithms.settings import OnlineSettings
 from nemo_rl.batch import Batch, Episode
 from nemo_rl.data.rows import Row
-from nemo_rl.errors import UserError
+from nemo_rl.errors import SharedError, UserError
 from nemo_rl.experience import make_experience
 from nemo_rl.policy import Blueprint, Output
 
-_MOSTLY_CUT = 0.9
+_OFTEN_TRUNCATED = 0.2
+_MAX_FLAT_GROUPS = 256
 
 
 class OnlineAlgorithm(Algorithm):
@@ -24,10 +24,12 @@ class OnlineAlgorithm(Algorithm):
 
     Settings = OnlineSettings
     answers = None
+    defaults: ClassVar = {"optim": {"lr": 1e-6}}
+    compares_within_groups: ClassVar[bool] = False  # whether a group with equal rewards teaches it nothing
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._warned = False
+        self.state |= {"had_signal": False, "flat_groups": 0, "first_reward": None}
 
     def check_training(self) -> None:
         if not self.panel.weights:
@@ -52,6 +54,9 @@ class OnlineAlgorithm(Algorithm):
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"reward": self.panel.weights, "reward.label": self.reward.label}
 
+    def contents(self) -> dict[str, Any]:
+        return {"reward.model": [classifier.fingerprint() for classifier in self.panel.classifiers]}
+
     def select(self, group: list[Episode]) -> list[Episode]:
         """The scored replies to one prompt that are trained on."""
         return group
@@ -59,21 +64,49 @@ class OnlineAlgorithm(Algorithm):
     def collect(self, rows: Sequence[Row]) -> list[Episode]:
         size = self.settings.group_size
         rollouts = self.roll_out([row for row in rows for _ in range(size)])
-        rewards, metrics = self.judge(rollouts, size)
+        rewards, metrics, _ = self.judge(rollouts, size)
         if scored := [reward for reward in rewards if reward is not None]:
             metrics["reward_std"] = float(np.std(scored))
         else:
             self.count_bad_step("every reward was None")
         self.metrics |= {f"rollout/{name}": value for name, value in metrics.items()}
-        if metrics["cut_share"] > _MOSTLY_CUT and not self._warned:
-            self._warned = True
-            console.say(
-                f"warning: {metrics['cut_share']:.0%} of replies were cut at "
-                f"generation.max_new_tokens={self.generation.max_new_tokens}"
+        if metrics["cut_share"] > _OFTEN_TRUNCATED and not self.host.task:  # a task's limit is meant
+            limit = f"generation.max_new_tokens={self.generation.max_new_tokens}"
+            self.warn(
+                "truncated", f"at step {self.step}, {metrics['cut_share']:.0%} of completions were cut at {limit}"
             )
         episodes = rollouts.episodes(rewards, size)
         groups = [[e for e in episodes[n : n + size] if e.reward is not None] for n in range(0, len(episodes), size)]
+        self._watch_for_signal([[episode.reward for episode in group] for group in groups if group])
         return [episode for group in groups if group for episode in self.select(group)]
+
+    def _watch_for_signal(self, groups: list[list[Any]]) -> None:
+        state = self.state
+        if state["had_signal"] or not groups:
+            return
+        state["first_reward"] = groups[0][0] if state["first_reward"] is None else state["first_reward"]
+        others = [] if self.compares_within_groups else [state["first_reward"]]
+        if any(len({*group, *others}) > 1 for group in groups):
+            state["had_signal"] = True
+            return
+        state["flat_groups"] += len(groups)
+        if sum(map(len, groups)) > 1:
+            self.warn("flat", f"{self._flat_rewards} at step {self.step}, so that step had nothing to learn from")
+        if state["flat_groups"] >= _MAX_FLAT_GROUPS:
+            self.check_learned()
+
+    @property
+    def _flat_rewards(self) -> str:
+        within = "the completions of each prompt" if self.compares_within_groups else "all completions"
+        return f"{within} got the same reward"
+
+    def check_learned(self) -> None:
+        if not self.state["had_signal"]:
+            raise SharedError(
+                f"the run had no signal to learn from: on all its {self.state['flat_groups']} prompts, "
+                f"{self._flat_rewards}. Check the reward on the samples in completions/. If they are cut short, raise "
+                "generation.max_new_tokens, and if they are all alike, generation.temperature."
+            )
 
     def experience(self, episodes: Sequence[Episode]) -> Batch:
         # In a lone update the policy is still the one that sampled, so its own output serves as the old one.
@@ -85,7 +118,7 @@ class OnlineAlgorithm(Algorithm):
         return batch
 
     def update(self, batch: Batch, lr: float) -> dict[str, float]:
-        return self.policy.update(batch, self._measured_loss, lr)
+        return self.policy.update(batch, self._measured_loss, lr, self.head_lr())
 
     def _measured_loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
         measures = {}

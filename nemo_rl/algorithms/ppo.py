@@ -1,13 +1,11 @@
 """Proximal policy optimization (Schulman et al. 2017), for text as in Ziegler et al. 2019, arXiv:1909.08593.
 
-    r     = -kl_weight (log pi_old - log pi_ref), plus the reply's reward on its last token
+    r     = -kl_weight (log pi_old - log pi_ref), plus on the last token the reward, less the mean of all so far
     A     = whitened generalised advantage estimates of r; R = A + V_old before whitening
     loss  = -min(ratio A, clip(ratio) A) + value_weight / 2 * max((V - R)^2, (clip(V) - R)^2)
 
 A reply that is cut at the length limit ends its episode like any other.
 """
-
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -19,11 +17,12 @@ from nemo_rl.algorithms.settings import PPOSettings
 from nemo_rl.batch import Batch
 from nemo_rl.policy import Blueprint, Head, Output
 
+_LEAST_HEAD_LR = 3e-5
+
 
 class PPO(OnlineAlgorithm):
     Settings = PPOSettings
     settings: PPOSettings
-    defaults: ClassVar = {"optim": {"lr": 3e-5}}
 
     def _read_settings(self, given: Group) -> None:
         super()._read_settings(given)
@@ -36,6 +35,11 @@ class PPO(OnlineAlgorithm):
     def heads(self) -> tuple[Head, ...]:
         return (Head("value", self.head_width()),)
 
+    def peak_head_lr(self) -> float | None:
+        """A new head would stay near zero at the learning rate that suits a trained model."""
+        given = self.settings.head_lr
+        return self.optim.lr and max(self.optim.lr, _LEAST_HEAD_LR) if given == "auto" else given
+
     def blueprints(self) -> dict[str, Blueprint]:
         plan = self.blueprint()
         if self.settings.critic == "shared":
@@ -44,7 +48,8 @@ class PPO(OnlineAlgorithm):
 
     def prepare(self, batch: Batch) -> Batch:
         s, values = self.settings, batch["old_value"]
-        scores = batch["rewards"] / self._running_spread(batch["rewards"]) if s.scale_rewards else batch["rewards"]
+        mean, spread = self._running_statistics(batch["rewards"])
+        scores = (batch["rewards"] - mean * s.center_rewards) / (spread if s.scale_rewards else 1)
         scores = scores.clamp(-s.reward_clip, s.reward_clip) if s.reward_clip else scores
         rewards = batch.last * scores[:, None].float()
         if self.needs_reference:
@@ -56,15 +61,15 @@ class PPO(OnlineAlgorithm):
             self.metrics["train/explained_variance"] = 1 - advantages[batch.mask].var(correction=0).item() / spread
         return batch.add(returns=returns, advantages=whiten(advantages, batch.mask) if s.whiten else advantages)
 
-    def _running_spread(self, rewards: Tensor) -> float:
-        """The standard deviation of all rewards so far, these included."""
+    def _running_statistics(self, rewards: Tensor) -> tuple[float, float]:
+        """The mean and standard deviation of all rewards so far, these included."""
         state = self.state
         for reward in rewards.tolist():
             state["reward_count"] += 1
             step = reward - state["reward_mean"]
             state["reward_mean"] += step / state["reward_count"]
             state["reward_m2"] += step * (reward - state["reward_mean"])
-        return (state["reward_m2"] / state["reward_count"]) ** 0.5 or 1.0
+        return state["reward_mean"], (state["reward_m2"] / state["reward_count"]) ** 0.5 or 1.0
 
     def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
         metrics = clipped_objective(batch, output, self.settings.clip)
@@ -86,7 +91,7 @@ class PPO(OnlineAlgorithm):
         metrics = super().update(batch, lr)
         if "critic" not in self.policies:
             return metrics
-        critic = self.policies["critic"].update(batch, self._value_loss, lr)
+        critic = self.policies["critic"].update(batch, self._value_loss, lr, self.head_lr())
         norm = float(np.hypot(metrics["grad_norm"], critic["grad_norm"]))
         return metrics | critic | {"loss": metrics["loss"] + critic["loss"], "grad_norm": norm}
 

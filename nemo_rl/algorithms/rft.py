@@ -6,8 +6,6 @@ Unlike the paper, a reply must also beat the worst of its group, so a group that
 teaches nothing.
 """
 
-from typing import ClassVar
-
 from torch import Tensor
 
 from nemo_rl.algorithms.online import OnlineAlgorithm
@@ -19,7 +17,7 @@ from nemo_rl.policy import Output
 class RFT(OnlineAlgorithm):
     Settings = RFTSettings
     settings: RFTSettings
-    defaults: ClassVar = {"optim": {"lr": 1e-5}}
+    compares_within_groups = True
 
     def select(self, group: list[Episode]) -> list[Episode]:
         ranked = sorted(group, key=lambda episode: episode.reward or 0, reverse=True)

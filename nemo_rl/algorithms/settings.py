@@ -138,21 +138,25 @@ class PPOSettings(OnlineSettings):
     """Adapts that weight towards this `rollout/kl`."""
     kl_horizon: PositiveInt = 10_000
     """Replies over which it adapts."""
+    center_rewards: bool = True
+    """Whether the mean of all rewards so far is subtracted, so that adding a constant to the reward changes nothing."""
     scale_rewards: bool = False
     """Divides by the standard deviation of all rewards so far."""
-    reward_clip: PositiveFloat | None = 10.0
-    """Applied after scaling; `null` for none."""
+    reward_clip: PositiveFloat | None = None
+    """The largest size that a reward may have after centring and scaling."""
     critic: Literal["shared", "separate"] = "shared"
     """`separate` trains a second copy of the model for values."""
     head_width: PositiveInt | None = None
     """Of the value head. By default twice the hidden size."""
+    head_lr: NonNegativeFloat | Literal["auto"] | None = "auto"
+    """The value head's learning rate. `auto` is `optim.lr`, and at least 3e-5. `null` is `optim.lr`."""
 
 
 class GRPOSettings(OnlineSettings):
     group_size: Annotated[int, Field(ge=2)] = 8
     clip: PositiveFloat = 0.2
     """Of the probability ratio, around 1."""
-    kl_weight: NonNegativeFloat = 0.04
+    kl_weight: NonNegativeFloat = 0.0
     """Of the KL term of the loss. 0 builds no reference."""
 
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -30,20 +30,40 @@ class Span(NamedTuple):
     starts_sequence: bool = False  # it does not follow the spans before it
 
 
+class Parts(NamedTuple):
+    """A turn, in the texts that are tokenized."""
+
+    context: str
+    opening: str  # a start of the context that other rows may share. Empty if the turn goes on from the one before.
+    joint: str  # the special token that ends the opening, or the turn before. Empty if the context is not cut.
+    rest: str  # of the context, after that token
+    header: str  # enough of the context's end to tokenize the answer as it would be after the whole
+    answer: str
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return self.opening, self.joint, self.joint + self.rest, self.header, self.header + self.answer
+
+
 class Codec:
     """`date` is the one that a chat template is told is today's."""
 
-    def __init__(self, source: Source, date: datetime.date | None = None) -> None:
-        self.tokenizer = tokenizer = source.tokenizer
-        self._vocabulary, self.eos_ids = source.architecture.vocabulary, source.eos_ids
+    def __init__(
+        self, tokenizer: Any, eos_ids: frozenset[int], vocabulary: int, owner: str, date: datetime.date | None = None
+    ) -> None:
+        self.tokenizer, self._vocabulary, self.eos_ids = tokenizer, vocabulary, eos_ids
         if not self.eos_ids:
-            raise UserError(f"{source.label} has no EOS token, so no completion could end")
+            raise UserError(f"{owner} has no EOS token, so no completion could end")
         self.eos = min(self.eos_ids) if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         self.bos = self.eos if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         self.adds_bos = tokenizer("")["input_ids"][:1] == [tokenizer.bos_token_id]
         self._date = date or datetime.date.today()
-        self.template = ChatTemplate(tokenizer, self.eos_ids, self._date, source.label)
+        self.template = ChatTemplate(tokenizer, self.eos_ids, self._date, owner)
         self._known: dict[str, list[int]] = {}
+
+    @classmethod
+    def of(cls, source: Source, date: datetime.date | None = None) -> Self:
+        return cls(source.tokenizer, source.eos_ids, source.architecture.vocabulary, source.label, date)
 
     @cached_property
     def digest(self) -> str:
@@ -148,38 +168,41 @@ class Codec:
             spans.append(Span(ids, number % 2 == 1 and number >= given))
         return spans
 
-    def chat(self, turns: Sequence[Turn], closed: bool = True) -> list[Span]:
+    def parts(self, turns: Sequence[Turn]) -> list[Parts]:
+        """A tokenizer starts anew at a special token, so a chat can be encoded in parts that each begin with one.
+
+        Then no text is encoded again for each later turn, and a batch encodes a system prompt that rows share once.
+        """
+        made: list[Parts] = []
+        done, marker = "", self.template.before_question
+        for context, answer in turns:
+            header = self.template.from_last_marker(context)
+            opening, end = "", ""
+            if done and context.startswith(done) and (stop := self.template.stops.search(made[-1].answer)):
+                end, rest = stop[0], context[len(done) :]
+            elif marker and (cut := context.rfind(marker, 0, len(context) - len(header))) > 0:
+                opening, end, rest = context[: cut + len(marker)], marker, context[cut + len(marker) :]
+            else:
+                rest = context
+            made.append(Parts(context, opening, end, rest, header, answer))
+            done = context + answer
+        return made
+
+    def chat(self, turns: Sequence[Parts], closed: bool = True) -> list[Span]:
         """A turn goes on with the sequence so far if its context does, token for token, or else starts another."""
         spans, exact = [], False
-        for turn, (end, gap, header) in zip(turns, self._joints(turns), strict=True):
-            ids = self._joined(end, gap) if exact and end else None
-            spans.append(Span(self.encode(turn.context), False, True) if ids is None else Span(ids, False))
-            ids = self._joined(header, turn.answer)
+        for turn in turns:
+            ids = self._joined(turn.joint, turn.rest) if turn.joint and (turn.opening or exact) else None
+            if ids is None or turn.opening:
+                whole = self.encode(turn.context) if ids is None else self.encode(turn.opening) + ids
+                spans.append(Span(whole, False, starts_sequence=True))
+            else:
+                spans.append(Span(ids, False))
+            ids = self._joined(turn.header, turn.answer)
             answer = self._after("\n", turn.answer) if ids is None else ids
             spans.append(Span(self._closed(answer, self.chat_stop_ids) if closed else answer, True))
-            exact = spans[-1].ids == ids or not closed
+            exact = spans[-1].ids is ids
         return spans
-
-    def chat_texts(self, turns: Sequence[Turn]) -> Iterator[str]:
-        """What `chat` will most likely encode."""
-        for turn, (end, gap, header) in zip(turns, self._joints(turns), strict=True):
-            yield from (end, end + gap) if end else (turn.context,)
-            yield from (header, header + turn.answer)
-
-    def _joints(self, turns: Sequence[Turn]) -> Iterator[tuple[str, str, str]]:
-        """For each turn: the token that ended the one before, the text since then, and the end of the context.
-
-        The first two are empty where the context does not go on from the turn before. A tokenizer starts anew at a
-        special token, so these short texts are enough to encode each part as it would be in the whole.
-        """
-        done, usual = Turn("", ""), self.template.generation_prompt
-        for turn in turns:
-            end, gap = "", ""
-            if done.answer and turn.context.startswith(text := done.context + done.answer):
-                stop = self.template.stops.search(done.answer)
-                end, gap = stop[0] if stop else done.answer, turn.context[len(text) :]
-            yield end, gap, usual if usual and turn.context.endswith(usual) else end + gap or turn.context
-            done = turn
 
     def decode(self, ids: list[int], skip_special: bool = False) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)

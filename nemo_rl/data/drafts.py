@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from nemo_rl.data import formats, messages
-from nemo_rl.data.codec import Codec, UnusableRow
+from nemo_rl.data.codec import Codec, Parts, UnusableRow
 from nemo_rl.data.formats import Conversation, Values
 from nemo_rl.data.messages import REASONING_FIELDS, Chat
 from nemo_rl.data.settings import DataSettings
-from nemo_rl.data.turns import Turn, check_context, trained_turns
+from nemo_rl.data.turns import check_context, trained_turns
 from nemo_rl.errors import UserError
 
 Answers = Literal["plain", "scored", "labelled", "paired", "ranked"]
@@ -22,7 +22,7 @@ _OUR_FIELDS = {"role", "content", "weight", "tool_calls", *REASONING_FIELDS}
 
 class Answer(NamedTuple):
     conversation: Conversation
-    turns: list[Turn]  # empty for plain strings
+    turns: list[Parts]  # empty for plain strings
     reward: float | list[float] | None
 
 
@@ -36,12 +36,12 @@ class Draft:
     unused: set[str] = field(default_factory=set)  # columns, and fields of messages
     forms: set[str] = field(default_factory=set)  # each ends "The first row ..."
 
-    def texts(self, codec: Codec) -> Iterator[str]:
+    def texts(self) -> Iterator[str]:
         """What tokenizing it will most likely encode."""
         yield from self.prompt_texts[:1]
         for conversation, turns, _ in self.answers:
             if turns:
-                yield from codec.chat_texts(turns)
+                yield from (text for turn in turns for text in turn.texts)
             else:
                 yield from (conversation.turns[0], "".join(conversation.turns[:2]))
 
@@ -204,7 +204,8 @@ class Drafter:
             rendered, first, last = [], turns[0], turns[-1]
         else:
             template = self.codec.template
-            rendered = trained_turns(template, template.prepared(conversation), draft.notes, self.answers == "ranked")
+            prepared, whole = template.prepared(conversation), self.answers == "ranked"
+            rendered = self.codec.parts(trained_turns(template, prepared, draft.notes, whole))
             final = turns[conversation.trained[-1]]
             first, last = (
                 turns[conversation.given - 1]["content"],

@@ -1,9 +1,10 @@
 """Records as rows: the prompt and the episodes that an algorithm needs, tokenized and within the length limit."""
 
 import json
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -63,7 +64,7 @@ class Reader(Drafter):
     def read(self, records: Sequence[Record]) -> list[Reading]:
         """The records are tokenized together, so give it a few hundred at a time."""
         drafts = [_at(place, lambda: self._drafted(record)) for place, record in records]  # noqa: B023
-        texts = (text for draft in drafts if not isinstance(draft, str) for text in draft[0].texts(self.codec))
+        texts = (text for draft in drafts if not isinstance(draft, str) for text in draft[0].texts())
         with self.codec.batched(texts):
             readings = [
                 draft if isinstance(draft, str) else _at(place, lambda: self._tokenized(*draft))  # noqa: B023
@@ -167,7 +168,10 @@ class Reader(Drafter):
 
 
 def _ids(spans: Sequence[Span]) -> np.ndarray:
-    return np.fromiter(chain.from_iterable(span.ids for span in spans), np.int32)
+    ids = array("i")
+    for span in spans:
+        ids.fromlist(span.ids)
+    return np.frombuffer(ids, np.int32)
 
 
 def _at(place: str, work: Callable[[], Result]) -> Result | str:

@@ -34,8 +34,8 @@ class DataSettings(Settings):
     """The same. If it has no prompts, a reward or judge gets the task's, or else up to 64 from training."""
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """With no `data.eval`, the share of rows to evaluate on and not train on."""
-    eval_replies: NonNegativeInt | None = None
-    """Only the first so many evaluation rows get a reply. By default all do."""
+    eval_replies: NonNegativeInt | Literal["auto"] | None = "auto"
+    """How many evaluation rows get a completion; `null` for all. `auto` is 256, or 16 if nothing scores them."""
     columns: ColumnSettings = ColumnSettings()
     format: Literal["auto", "chat", "raw"] = "auto"
     """Whether plain strings go through the chat template. `auto` is `chat` for an instruct model, else `raw`."""

@@ -25,6 +25,7 @@ from nemo_rl.data.formats import is_blank
 from nemo_rl.data.rows import Reader, Row
 from nemo_rl.data.text import Record
 from nemo_rl.errors import UserError
+from nemo_rl.imports import uncollected
 
 _PR_SET_PDEATHSIG = 1
 _CHUNK = 256  # records that a process takes at once
@@ -132,6 +133,7 @@ class _Chunk:
 _Work = tuple[Reader, int]  # and the number of records that were given in Python
 
 
+@uncollected()  # each full collection would go through all the objects of PyTorch and transformers
 def _encode(items: list[tuple[int, Record]], work: _Work | None = None) -> _Chunk:
     (reader, in_memory), chunk = work or _inherited[0], _Chunk(len(items))
     for (number, (place, _)), reading in zip(items, reader.read([record for _, record in items]), strict=True):

@@ -15,6 +15,7 @@ from nemo_rl.errors import UserError
 # special token that has one inside it stays text.
 BREAK = "\ufdd0"
 
+_HEADER_CHARACTERS = 100  # more than any generation prompt has after its last control token
 _QUESTION, _ANSWER, _AGAIN = "FirstQuestion", "FirstAnswer", "SecondQuestion"
 _CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "look_up", "arguments": {"key": "value"}}}
 _TEXT_CHAT: Chat = [
@@ -43,9 +44,10 @@ class ChatTemplate:
         templates = tokenizer.chat_template or ""
         self._words = set(re.findall(r"\w+", templates if isinstance(templates, str) else " ".join(templates.values())))
         self._compiled: dict[bool, Any] = {}
+        self._exists = bool(templates)
 
     def __bool__(self) -> bool:
-        return bool(self._tokenizer.chat_template)
+        return self._exists
 
     def mentions(self, name: str) -> bool:
         """Whether the template could be reading a variable or a field of that name."""
@@ -60,16 +62,20 @@ class ChatTemplate:
             )
         variables = {"messages": chat, "tools": about.tools, "add_generation_prompt": generation_prompt}
         try:
-            return self._template(about.tools).render({**self._variables, **about.variables, **variables})
+            template, shared = self._template(about.tools)
+            # `Template.render` spends a third of its time in merging the globals again.
+            context = template.new_context({**shared, **about.variables, **variables}, shared=True)
+            return "".join(template.root_render_func(context))
         except Exception as error:
             raise UserError(f"the chat template refused it: {error}") from error
 
-    def _template(self, tools: Any) -> Any:
+    def _template(self, tools: Any) -> tuple[Any, dict[str, Any]]:
         """`apply_chat_template` would print today's date, and takes longer to check its arguments than to render."""
         if bool(tools) not in self._compiled:
             from transformers.utils.chat_template_utils import _compile_jinja_template
 
-            self._compiled[bool(tools)] = _compile_jinja_template(self._tokenizer.get_chat_template(tools=tools))
+            template = _compile_jinja_template(self._tokenizer.get_chat_template(tools=tools))
+            self._compiled[bool(tools)] = template, {**template.globals, **self._variables}
         return self._compiled[bool(tools)]
 
     def prepared(self, conversation: Conversation) -> Conversation:
@@ -78,8 +84,9 @@ class ChatTemplate:
         for message in conversation.turns:
             if message["role"] not in ROLES and self and not self.mentions(message["role"]):
                 raise UserError(f"a message has the role {message['role']!r:.40}. Use one of: {', '.join(ROLES)}")
-            chat.append(self.escaped(self._adapted(message) if len(message) > 2 else message))
-        return conversation._replace(turns=chat, tools=self.escaped(conversation.tools))
+            plain = len(message) == 2 and not self._control.search(message["content"])
+            chat.append(message if plain else self.escaped(self._adapted(message)))
+        return conversation._replace(turns=chat, tools=conversation.tools and self.escaped(conversation.tools))
 
     def _adapted(self, message: Message) -> Message:
         if text := reasoning(message):
@@ -126,10 +133,16 @@ class ChatTemplate:
         used |= self._eos | ({self._tokenizer.bos_token, self.end_of_turn} & self._added.keys())
         return _any_of({token for token in used if len(token.strip()) > 1 and not _TYPED_TAG.fullmatch(token)})
 
+    def from_last_marker(self, context: str) -> str:
+        """Its end, from the last control token on; or all of it, if none is near the end."""
+        markers = self._control.findall(context, len(context) - _HEADER_CHARACTERS)
+        return context[context.rindex(markers[-1]) :] if markers else context
+
     @cached_property
-    def generation_prompt(self) -> str:
-        """What stands between a user's text and the answer, with the default variables."""
-        return self._trial(_TEXT_CHAT[:1], True).partition(_QUESTION)[2]
+    def before_question(self) -> str | None:
+        """The last special token before a user's text."""
+        tokens = self._tokens.findall(self._trial(_TEXT_CHAT[:1], True).partition(_QUESTION)[0])
+        return next((token for token in reversed(tokens) if self._control.fullmatch(token)), None)
 
     @cached_property
     def end_of_turn(self) -> str | None:
@@ -166,7 +179,7 @@ class ChatTemplate:
     def _rendered(self) -> re.Pattern[str]:
         bos = self._tokenizer.bos_token or ""
         opening = self._tokens.match(self._trial(_TEXT_CHAT[:1], True).removeprefix(bos).lstrip())
-        header = self.generation_prompt.partition("<think>")[0].strip()
+        header = self._trial(_TEXT_CHAT[:1], True).partition(_QUESTION)[2].partition("<think>")[0].strip()
         signs = [re.escape(header)] if self._tokens.search(header) or re.search(r"[<\[].*[>\]]", header) else []
         signs += [rf"^\s*(?:{re.escape(bos)})?\s*{re.escape(opening[0])}"] if opening else []
         return re.compile("|".join(signs) or "(?!)")

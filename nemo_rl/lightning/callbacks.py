@@ -16,7 +16,7 @@ from nemo_rl import console, storage
 from nemo_rl.algorithms.evaluation import Evaluation
 from nemo_rl.errors import UserError
 from nemo_rl.lightning.settings import CompletionSettings
-from nemo_rl.rewards.function import Sample
+from nemo_rl.rewards.arguments import Sample
 from nemo_rl.rewards.judges import Judge, JudgeSettings, Verdict
 
 _Z = 1.959964  # for 95%
@@ -78,6 +78,7 @@ class WinRate(Observer):
         if not (host.steps or host.checkpoint):
             raise UserError("a win rate compares with a run's starting model, so evaluate checkpoint=RUN_FOLDER")
         self.judge.load(host)
+        host.barrier()  # which waits for as long as a download takes
         about = [[row.prompt_ids.tolist() for row in start.prompted], algorithm.generation.evaluation.model_dump()]  # type: ignore[union-attr]
         key, path = hashlib.sha256(json.dumps(about).encode()).hexdigest(), host.folder.path / "baseline.json"
         stored = host.topology.from_first(lambda: json.loads(path.read_bytes()) if resuming and path.exists() else {})

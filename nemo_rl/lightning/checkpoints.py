@@ -11,12 +11,12 @@ from torch import Tensor
 from nemo_rl import budgets, storage
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.errors import UserError
-from nemo_rl.models.checkpoint import FORMAT, STATE_FILE, Checkpoint
+from nemo_rl.models.checkpoint import FORMAT, MODEL_FOLDER, STATE_FILE, Checkpoint, DamagedCheckpoint
 from nemo_rl.models.tensors import box_key, write_tensors
 
 
-def save(algorithm: Algorithm, step: int, run: dict[str, Any]) -> None:
-    """`run` is the run's id, identity and best step."""
+def save(algorithm: Algorithm, step: int, run: dict[str, Any], metrics: dict[str, float]) -> None:
+    """`run` is the run's id, identity and best step. `metrics` are the step's own, from before its evaluation."""
     host, policies = algorithm.host, _engines(algorithm)
     folder, topology = host.folder, host.topology
     path = folder.checkpoint(step)
@@ -41,36 +41,68 @@ def save(algorithm: Algorithm, step: int, run: dict[str, Any]) -> None:
         if topology.world.first:
             yield from ((f"memo/{name}", values) for name, values in algorithm.memo.items())
 
-    def write() -> list[str]:
+    def write() -> dict[str, str]:
+        """Gives each file's checksum."""
         staged.mkdir(parents=True, exist_ok=True)
         paths = (staged / f"rank_{topology.world.rank}_{number}.safetensors" for number in count())
         size = budgets.HOST_CHECKPOINT_BYTES if topology.device.type == "cpu" else None
         written = sorted(set(write_tensors(tensors(), paths, size).values()))
+        if topology.world.first:
+            try:
+                algorithm.source.save_description(staged / MODEL_FOLDER)
+            except Exception as error:  # the tokenizer's library has no narrower class for a full disk
+                raise OSError(str(error)) from error
+            written += sorted(file for file in (staged / MODEL_FOLDER).rglob("*") if file.is_file())
         for file in written:
             storage.sync(file)
-        return [file.name for file in written]
+        return {str(file.relative_to(staged)): storage.checksum(file) for file in written}
 
+    checksums = {name: value for own in everywhere(write) for name, value in own.items()}
     state = {
         "format": FORMAT,
         "step": step,
-        "files": [name for names in everywhere(write) for name in names],
+        "files": [name for name in checksums if name.endswith(".safetensors")],
+        "checksums": checksums,
         "dtype": str(host.dtype).removeprefix("torch."),
         "updates": {name: policy.optimizer.updates for name, policy in policies.items()},
         "algorithm": algorithm.state,
         "model": algorithm.model_settings.model_dump(),
         "head_settings": algorithm.settings.model_dump(include=set(algorithm.head_settings)),
         "run": run,
+        "metrics": metrics,
     }
 
     def publish() -> None:
         (staged / STATE_FILE).write_text(json.dumps(state, indent=2))
-        storage.sync(folder.metrics)
+        if folder.metrics.exists():
+            storage.sync(folder.metrics)
         storage.publish(path)
-        for old in folder.steps()[: -host.run.keep]:
-            if old != (run["best"] or {}).get("step"):
-                storage.discard(folder.checkpoint(old))
+        folder.prune(host.run.keep, run["best"])
 
     everywhere(publish if topology.world.first else lambda: None)
+
+
+def amend(algorithm: Algorithm, step: int, run: dict[str, Any]) -> None:
+    """On rank 0: note in a checkpoint that the evaluation after it found it the best."""
+    folder = algorithm.host.folder
+    state = Checkpoint(folder.checkpoint(step)).state | {"run": run}
+    storage.write_text(folder.checkpoint(step) / STATE_FILE, json.dumps(state, indent=2))
+    folder.prune(algorithm.host.run.keep, run["best"])
+
+
+def newest_whole(algorithm: Algorithm) -> tuple[int, list[str]]:
+    """The step to resume from, or 0; and what is wrong with each newer checkpoint. The ranks share the reading."""
+    folder, topology, faults = algorithm.host.folder, algorithm.host.topology, list[str]()
+    for step in reversed(topology.from_first(folder.steps)):
+        try:
+            Checkpoint(folder.checkpoint(step)).verify(topology.map)
+        except DamagedCheckpoint as fault:
+            faults.append(str(fault))
+        else:
+            return step, faults
+    if faults:
+        raise UserError(f"{faults[0]}, and no earlier one is whole. Restore it, or choose a new run.dir.")
+    return 0, []
 
 
 def restore(algorithm: Algorithm, checkpoint: Checkpoint) -> None:

@@ -25,6 +25,7 @@ from nemo_rl.settings import merge
 Data = str | PathLike[str] | Iterable[Any] | None
 
 _SPARE_EVAL_ROWS = 64
+_SCORED_COMPLETIONS, _UNSCORED_COMPLETIONS = 256, 16  # in each evaluation of a training run
 
 
 class DataModule(LightningDataModule):
@@ -81,8 +82,16 @@ class DataModule(LightningDataModule):
             )  # an export is evaluated as it was trained
         judged = any(isinstance(callback, WinRate) for callback in trainer.callbacks)
         purpose = (trainer.lightning_module, trainer.max_steps != 0, bool(host.checkpoint), judged)
+        self.resolve(trainer.lightning_module, trainer.max_steps != 0, judged)
         self.facts, self.eval_rows = host.topology.from_first(lambda: self.load(*purpose))
         host.steps = self.steps(trainer.max_steps, trainer.max_epochs)
+
+    def resolve(self, algorithm: Algorithm, training: bool, judged: bool) -> None:
+        """Settle the defaults that depend on both the data's settings and the algorithm. Every rank calls it."""
+        algorithm.limit_rows(self.settings.max_length)
+        if self.settings.eval_replies == "auto":  # an evaluation of its own is asked for in full
+            count = _SCORED_COMPLETIONS if algorithm.panel or judged else _UNSCORED_COMPLETIONS
+            self.settings = self.settings.model_copy(update={"eval_replies": count if training else None})
 
     def steps(self, max_steps: int, max_epochs: int) -> int:
         """The length of the run. As in Lightning, -1 is no limit."""
@@ -96,7 +105,7 @@ class DataModule(LightningDataModule):
     ) -> tuple[Facts, list[Row]]:
         """The facts, and the evaluation rows. `restored` is whether the model comes with its run's state."""
         s, facts, held = self.settings, Facts(), None
-        max_length = min(s.max_length or algorithm.context, algorithm.context)
+        max_length = algorithm.limit_rows(s.max_length)
         train, rewarded = replace(algorithm.reader(), max_length=max_length, settings=s), algorithm.panel.arguments
         evaluate = replace(
             train,
@@ -119,9 +128,17 @@ class DataModule(LightningDataModule):
             rows += self._spare_prompts(evaluate)
         if not (rows or training):
             raise UserError("there is nothing to evaluate: data.eval has no rows")
-        if s.eval_replies is not None:
-            for number in [number for number, row in enumerate(rows) if row.prompt is not None][s.eval_replies :]:
-                rows[number] = replace(rows[number], prompt=None)
+        prompted = [number for number, row in enumerate(rows) if row.prompt is not None]
+        if training and algorithm.samples and not algorithm.answers:
+            algorithm.panel.check(self.store.tally["columns"].keys() | self.store[0].extra.keys(), training=True)
+        if prompted:
+            algorithm.panel.check({name for number in prompted for name in rows[number].extra}, training=False)
+        if unanswered := prompted[s.eval_replies :] if isinstance(s.eval_replies, int) else []:
+            console.say(
+                f"The first {s.eval_replies} of {len(prompted)} evaluation rows get a completion (data.eval_replies)."
+            )
+        for number in unanswered:
+            rows[number] = replace(rows[number], prompt=None)
         return facts, rows
 
     def _load_training(self, reader: Reader, rewarded: Collection[str]) -> tuple[Facts, set[int] | None]:

@@ -1,14 +1,17 @@
 """What a run is: all of its settings, and the part of them that a resume may not change."""
 
 import json
+import re
+from collections.abc import Mapping
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any
 
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.errors import UserError
 from nemo_rl.lightning.callbacks import Observer
 from nemo_rl.lightning.datamodule import DataModule
+from nemo_rl.lightning.folder import RunFolder
+from nemo_rl.lightning.settings import RunSettings
 from nemo_rl.lightning.stored import with_added_settings
 from nemo_rl.models.adapter import adapter_digest
 from nemo_rl.settings import flatten
@@ -19,6 +22,7 @@ _CONTENTS = {
     "model.lora.path": "the starting adapter (model.lora.path)",
     "data.train": "the training data (data.train, as encoded)",
     "algorithm.teacher": "the teacher (algorithm.teacher)",
+    "reward.model": "the reward model (reward.model)",
 }
 
 
@@ -61,43 +65,55 @@ def _version(package: str) -> str | None:
         return None
 
 
-def identity(algorithm: Algorithm, data: DataModule) -> dict[str, Any]:
-    """Files count by their content, so they may move."""
+def identity(algorithm: Algorithm, data: DataModule, run: RunSettings) -> dict[str, Any]:
+    """All but the hashes of models, which `contents` has."""
     model = algorithm.model_settings
     values = {
         "algorithm": type(algorithm).__name__,
-        "model.path": algorithm.source.fingerprint(),
         "data.train": data.facts.fingerprint,
         **flatten(data.settings.model_dump(include={"format", "end_every_answer", "split_documents"}), "data."),
-        "run.date": algorithm.host.date.isoformat(),
         "data.shuffle": data.settings.shuffle,
         "batch.size": data.batch_size,
-        "run.seed": algorithm.host.seed,
+        "run.seed": run.seed,
         "model.num_layers_unfrozen": model.num_layers_unfrozen,
-        **flatten(model.lora.model_dump(), "model.lora."),
-        "model.lora.path": adapter_digest(model),
+        **flatten(model.lora.model_dump(exclude={"path"}), "model.lora."),
         **algorithm.identity(),
         **flatten(algorithm.optim.model_dump(), "optim."),
     }
     return _plain(values)
 
 
-def check_same(stored: dict[str, Any], current: dict[str, Any], folder: Path) -> None:
+def contents(algorithm: Algorithm) -> dict[str, Any]:
+    """Models count by their content, so they may move."""
+    own = {"model.path": algorithm.source.fingerprint(), "model.lora.path": adapter_digest(algorithm.model_settings)}
+    return own | algorithm.contents()
+
+
+def remedies(error: str, identity: Mapping[str, Any]) -> set[str]:
+    """The settings that an error tells the user to change, and that a resume would otherwise refuse."""
+    return {key for key in identity if key.startswith(("optim.", "generation.")) and re.search(rf"{key}\b", error)}
+
+
+def check_same(stored: dict[str, Any], current: dict[str, Any], folder: RunFolder) -> list[str]:
+    """Gives a sentence for each change that is allowed since an error of the run asked for it."""
     older, stored = "data.format" not in stored, with_added_settings(stored)
-    changed = [key for key, value in stored.items() if current.get(key, value) != value and key != "run.date"]
-    if older and changed == ["data.train"]:
+    allowed = (folder.read_record() or {}).get("may_change", ())
+    changes = {
+        key: f"{_CONTENTS[key]} differs" if key in _CONTENTS else f"{key} was {value}, and is now {current[key]}"
+        for key, value in stored.items()
+        if current.get(key, value) != value
+    }
+    refused = ["algorithm"] if "algorithm" in changes else [key for key in changes if key not in allowed]
+    if older and refused == ["data.train"]:
         raise UserError(
-            f"run.dir={folder} cannot go on: its training data no longer gives the tokens that it began with. Unless "
-            "you changed the data, the release that began it misread some rows, as by dropping their tools or system "
-            f"prompts; the changelog lists the cases. Keep what it learned with `nemo-rl export checkpoint={folder} "
-            "output=FOLDER`, and start a new run from that."
+            f"run.dir={folder.path} cannot go on: its training data no longer gives the tokens that it began with. "
+            "Unless you changed the data, the release that began it misread some rows, as by dropping their tools or "
+            "system prompts; the changelog lists the cases. Keep what it learned with "
+            f"`nemo-rl export checkpoint={folder.path} output=FOLDER`, and start a new run from that."
         )
-    if changed:
-        names = ["algorithm"] if "algorithm" in changed else changed
-        changes = [
-            f"{_CONTENTS[key]} differs" if key in _CONTENTS else f"{key} was {stored[key]}, and is now {current[key]}"
-            for key in names
-        ]
+    if refused:
         raise UserError(
-            f"run.dir={folder} holds another run: {'; '.join(changes)}. Undo that to resume, or choose a new run.dir."
+            f"run.dir={folder.path} holds another run: {'; '.join(changes[key] for key in refused)}. "
+            "Undo that to resume, or choose a new run.dir."
         )
+    return list(changes.values())

@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from nemo_rl.errors import MEMORY_ADVICE, UserError, exits, explain
+from nemo_rl.errors import MEMORY_ADVICE, UserError, exits, explain, kill_descendants, record_failure
 from nemo_rl.lightning.placement import Placement
 
 _CONNECT_SECONDS = 120
@@ -119,8 +119,9 @@ class Lifeline:
         for peer in self._peers if self._placement.rank == 0 else ():
             with contextlib.suppress(OSError):
                 peer.sendall(b"!")
-        for child in self._children:
-            child.kill()
+        kill_descendants()
         for child in self._children:
             child.wait()
+        if cause:
+            record_failure(cause)
         os._exit(1)

@@ -18,7 +18,7 @@ _GAUDI_BYTES = 96 * GIB  # of a Gaudi 2
 def find(settings: TrainerSettings, plan: PlanSettings | None = None, measured: bool = True) -> Machine:
     """What the settings leave open follows the launcher and this machine. A plan may name other devices.
 
-    Unless `measured`, the memory is left at 0: asking for it starts CUDA before the strategy has set it up.
+    Unless `measured`, the memory is left at 0.
     """
     launch, present = detect(os.environ, os.isatty(0)), torch.cuda.device_count()
     gib = plan and (plan.gib or (plan.device and DEVICE_GIB[plan.device]))
@@ -36,9 +36,21 @@ def find(settings: TrainerSettings, plan: PlanSettings | None = None, measured: 
         )
         fix += " Name the device with plan.device=h100." if plan else " To try the run, set trainer.accelerator=cpu."
         raise UserError(f"trainer.devices={devices}, but this process sees {present} accelerators. {fix}")
-    precision = settings.precision or ("32-true" if kind == "cpu" else "bf16-mixed")
+    old = kind == "cuda" and not gib and not has_bf16()
+    precision = settings.precision or ("32-true" if kind == "cpu" or old else "bf16-mixed")
     size = int(float(gib) * GIB) if gib else memory(kind, devices) if measured else 0
     return Machine(kind, devices, settings.num_nodes or launch.nodes or 1, precision, size)
+
+
+def has_bf16() -> bool:
+    """GPUs before Ampere, such as the T4 and the V100, have no bf16 matmuls."""
+    return torch.cuda.get_device_capability(0) >= (8, 0)
+
+
+def prepare_cuda(tensor_ranks: int) -> None:
+    """Call it before anything starts CUDA. Megatron's overlap of matmuls with all-reduces counts on one queue."""
+    if tensor_ranks > 1:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
 
 def accelerator(machine: Machine) -> Any:

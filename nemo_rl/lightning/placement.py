@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nemo_rl.errors import UserError
 
@@ -49,9 +49,12 @@ def detect(env: Mapping[str, str], terminal: bool) -> Launch:
             name, tasks, tasks // per_node, int(env[rank]) // per_node, int(env[local]), int(env[rank]), per_node
         )
 
-    if {"WORLD_SIZE", "RANK", "LOCAL_RANK"} <= env.keys():
-        tasks = int(env["WORLD_SIZE"])
-        return even("torchrun", tasks, int(env.get("LOCAL_WORLD_SIZE", 0)) or tasks, "RANK", "LOCAL_RANK")
+    # Enroot's hook copies Slurm's numbers into torchrun's variables, and may leave out the size of a node.
+    copied = "LOCAL_WORLD_SIZE" not in env and "SLURM_STEP_NUM_TASKS" in env
+    if {"WORLD_SIZE", "RANK", "LOCAL_RANK"} <= env.keys() and not copied:
+        tasks, nodes = int(env["WORLD_SIZE"]), int(env.get("SLURM_NNODES") or env.get("SLURM_JOB_NUM_NODES") or 1)
+        per_node = int(env.get("LOCAL_WORLD_SIZE", 0)) or -(-tasks // nodes)
+        return even("torchrun", tasks, per_node, "RANK", "LOCAL_RANK")
     shell = terminal and "SLURM_PTY_PORT" in env
     if int(env.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
         tasks, per_node = int(env["OMPI_COMM_WORLD_SIZE"]), int(env["OMPI_COMM_WORLD_LOCAL_SIZE"])
@@ -65,6 +68,8 @@ def detect(env: Mapping[str, str], terminal: bool) -> Launch:
 
 
 def place(launch: Launch, devices: int, nodes: int, env: Mapping[str, str]) -> Placement:
+    if launch.name == "torchrun" and "LOCAL_WORLD_SIZE" not in env and launch.tasks == devices * nodes:
+        launch = replace(launch, nodes=nodes, per_node=devices, node=(launch.rank or 0) // devices)  # it did not say
     wanted = f"trainer.devices={devices} and trainer.num_nodes={nodes} make {devices * nodes} ranks"
     if launch.name == "sbatch" and max(nodes, launch.nodes or 1) > 1:
         raise UserError(

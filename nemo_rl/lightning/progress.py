@@ -16,6 +16,7 @@ _LOG_FILE_SECONDS = 30  # between progress lines, where the console is not a ter
 class Progress:
     def __init__(self, trainer: Trainer, folder: RunFolder, step: int, steps: int) -> None:
         self._trainer, self._folder = trainer, folder
+        self._warnings: list[str] = []
         self._terminal = sys.stderr.isatty()
         hidden = not console.speaking() or step >= steps
         interval = 0.2 if self._terminal else _LOG_FILE_SECONDS
@@ -32,10 +33,13 @@ class Progress:
             smoothing=0.1,
         )
 
-    def step(self, step: int, metrics: Mapping[str, float]) -> None:
+    def step(self, step: int, metrics: Mapping[str, float], warnings: list[str]) -> None:
         if not console.speaking():
             return
         self._folder.append(step, metrics)
+        if warnings != self._warnings:
+            self._warnings = warnings
+            self._folder.amend_record(warnings=warnings)
         for logger in self._trainer.loggers:
             logger.log_metrics(dict(metrics), step)
         if "train/loss" in metrics:

@@ -71,8 +71,19 @@ class RunSettings(Settings):
     """Newest checkpoints to keep."""
     best: str | None = None
     """A metric, such as `eval/reward`. Its best step is saved and kept too."""
-    best_mode: Literal["max", "min"] = "max"
-    """`max` or `min`."""
+    best_mode: Literal["auto", "max", "min"] = "auto"
+    """Whether the best value is the `max` or the `min`. `auto` is `min` for a loss, an NLL, a KL or an error."""
+
+    def most_checkpoints(self, steps: int | None) -> int:
+        """On the disk at once: those that are kept, the best, and one that is being written."""
+        most = self.keep + 1 + bool(self.best)
+        return min(most, steps) if steps else most
+
+    @property
+    def best_sign(self) -> int:
+        words = set(re.split("[/_]", (self.best or "").lower()))
+        lower_is_better = words & {"loss", "losses", "nll", "kl", "perplexity", "error", "errors", "failures", "cut"}
+        return -1 if self.best_mode == "min" or (self.best_mode == "auto" and lower_is_better) else 1
 
 
 def _duration(text: str) -> str:

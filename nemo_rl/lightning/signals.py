@@ -28,6 +28,29 @@ def _note(number: int, _: Any) -> None:
     received.add(name)
 
 
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    """Held back until the child has its own handlers, or a signal that follows the fork at once would be lost."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    """A reward function's process must die when it is terminated, and live through a request to save."""
+    for number in SIGNALS:
+        if signal.getsignal(number) is _note:
+            signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+
+
 def listen() -> dict[int, Any]:
     """Returns the handlers that were there."""
     main = threading.current_thread() is threading.main_thread()

@@ -19,9 +19,9 @@ import yaml
 
 from nemo_rl import console
 from nemo_rl.algorithms.settings import BY_CLASS
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, redacted
 from nemo_rl.lightning.folder import RunFolder
-from nemo_rl.models.checkpoint import Checkpoint
+from nemo_rl.models.checkpoint import Checkpoint, DamagedCheckpoint
 from nemo_rl.settings import flatten, merge, nested
 
 REFERENCES = (
@@ -44,20 +44,23 @@ _ADDED_TO_ILQL = {
     "algorithm.head_lr": None,
     "algorithm.target_warmup": False,
 }
+_ADDED_TO_PPO = {"algorithm.center_rewards": False, "algorithm.head_lr": None}
 
 
 def with_added_settings(identity: Mapping[str, Any]) -> dict[str, Any]:
     """A stored run's identity, as this release would have written it."""
     if "data.format" in identity:
         return dict(identity)
-    is_ilql = "algorithm.expectile" in identity and "algorithm.q_heads" in identity  # a user's subclass too
-    return _ADDED | (_ADDED_TO_ILQL if is_ilql else {}) | dict(identity)
+    added = dict(_ADDED)
+    added |= _ADDED_TO_ILQL if {"algorithm.expectile", "algorithm.q_heads"} <= identity.keys() else {}  # or a subclass
+    added |= _ADDED_TO_PPO if {"algorithm.gae_lambda", "algorithm.critic"} <= identity.keys() else {}
+    return added | dict(identity)
 
 
 class StoredRun:
     def __init__(self, folder: Path | None, identity: Mapping[str, Any], more: Mapping[str, Any]) -> None:
         """`more` has the settings that a checkpoint holds besides its identity. `config.yaml` has them all."""
-        self.folder, self.algorithm = folder, str(identity["algorithm"])
+        self.folder, self.identity, self.algorithm = folder, dict(identity), str(identity["algorithm"])
         # The identity has hashes in the place of files, and the rewards by their names.
         values = {key: x for key, x in with_added_settings(identity).items() if "." in key and key not in REFERENCES}
         values |= {"algorithm._target_": self.algorithm.lower()} | flatten(more) | _read_config(folder)
@@ -83,9 +86,10 @@ class StoredRun:
         if not isinstance(run_dir, str | os.PathLike):
             return None
         folder = RunFolder(Path(run_dir).expanduser())
-        if steps := folder.steps():
-            return cls.of(Checkpoint(folder.checkpoint(steps[-1])))
-        record = folder.recorded()
+        for step in reversed(folder.steps()):
+            with suppress(DamagedCheckpoint):  # which is set aside, or refused, when the run starts
+                return cls.of(Checkpoint(folder.checkpoint(step)))
+        record = None if folder.steps() else folder.recorded()
         return cls(folder.path, record["identity"], {}) if record else None
 
     @classmethod
@@ -184,8 +188,8 @@ def _follows_training(key: str, values: Mapping[str, Any]) -> bool:
 
 
 def _written(value: Any) -> str:
-    """A value as the command line takes it, without any password in a URL."""
+    """A value as the command line takes it."""
     if isinstance(value, list):
         return _written(value[0]) if len(value) == 1 else f"[{','.join(map(_written, value))}]"
-    text = re.sub(r"(?<=://)[^/]*@", "", str(value))
+    text = redacted(str(value))
     return text if re.fullmatch(r"[\w./:@*-]+", text) else json.dumps(text, ensure_ascii=False)

@@ -19,8 +19,8 @@ from pytorch_lightning.strategies.launchers.launcher import _Launcher
 
 from nemo_rl import console
 from nemo_rl.algorithms.base import Algorithm
-from nemo_rl.errors import MEMORY_ADVICE, UserError, out_of_memory
-from nemo_rl.lightning import heap, signals
+from nemo_rl.errors import MEMORY_ADVICE, UserError, disk_full, explain, out_of_memory
+from nemo_rl.lightning import heap, machine, signals
 from nemo_rl.lightning.datamodule import DataModule
 from nemo_rl.lightning.folder import RunFolder
 from nemo_rl.lightning.lifeline import Lifeline
@@ -123,6 +123,8 @@ class MegatronStrategy(DDPStrategy):
             except Exception as error:
                 if out_of_memory(error):
                     error.add_note(MEMORY_ADVICE)
+                if disk_full(error):
+                    raise UserError(explain(error)) from error
                 raise
             finally:
                 self.is_running = False
@@ -135,8 +137,7 @@ class MegatronStrategy(DDPStrategy):
             self._join(self.placement)
             yield
             return
-        if self.parallel.tensor > 1:
-            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap counts on it
+        machine.prepare_cuda(self.parallel.tensor)
         if dist.is_initialized() and dist.get_world_size() != self.world_size:
             dist.destroy_process_group()
         fresh = self.placement.spawns and not dist.is_initialized()
@@ -161,6 +162,8 @@ class MegatronStrategy(DDPStrategy):
             torch.set_num_threads(max(1, min(cores, (os.cpu_count() or 1) // placement.devices)))
         assert self.accelerator
         self.accelerator.setup_device(device)
+        if device.type == "cuda" and self.dtype == torch.bfloat16 and not machine.has_bf16():
+            raise UserError("trainer.precision=bf16-mixed needs a GPU from Ampere on. Use trainer.precision=32-true.")
         if dist.is_initialized() and (dist.get_backend(), dist.get_world_size()) != (backend, placement.world):
             dist.destroy_process_group()
         if not dist.is_initialized():
@@ -247,14 +250,14 @@ class _Launch(_Launcher):
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer | None = None, **kwargs: Any) -> Any:
         assert trainer
         module: Any = args[0]
-        Supervisor.attach(trainer, module)
+        supervisor = Supervisor.attach(trainer, module)
         # A job that is running already took its settings from the stored run when it was made.
         stored = None if self._strategy.is_running else StoredRun.to_resume(self._strategy.run.dir)
         if stored and stored.algorithm == type(module).__name__:
             for part in (self._strategy, *args):
                 if isinstance(part, MegatronStrategy | Algorithm | DataModule):
                     part.inherit(stored.settings)
-        with self._strategy.running(type(module).__name__.lower()):
+        with self._strategy.running(type(module).__name__.lower()), supervisor.guarding():
             module.date = self._strategy.date
             return function(*args, **kwargs)
 

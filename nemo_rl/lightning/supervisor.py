@@ -1,34 +1,34 @@
 """The life of a run around its steps: resuming, evaluating, reporting, saving, stopping and exporting."""
 
+import copy
 import math
 import random
-import secrets
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-import yaml
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint, ModelSummary, ProgressBar, Timer
 
-from nemo_rl import console, storage
+from nemo_rl import console, errors
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.algorithms.evaluation import Evaluation
-from nemo_rl.errors import UserError
-from nemo_rl.lightning import checkpoints, machine, signals
+from nemo_rl.errors import SharedError, UserError
+from nemo_rl.lightning import checkpoints, health, signals
 from nemo_rl.lightning.callbacks import LogCompletions, Observer
+from nemo_rl.lightning.claim import claim
 from nemo_rl.lightning.datamodule import DataModule
-from nemo_rl.lightning.identity import check_same, identity, resolved_settings
+from nemo_rl.lightning.identity import remedies
 from nemo_rl.lightning.loggers import make_loggers
 from nemo_rl.lightning.progress import Progress
-from nemo_rl.lightning.stored import record_as_own
 from nemo_rl.models.checkpoint import Checkpoint
-from nemo_rl.models.export import export, exported_step
+from nemo_rl.models.export import ExportOptions, export, exported_step
 from nemo_rl.page import write_page
-from nemo_rl.planning import layouts
-from nemo_rl.planning.memory import Estimate, Layout, Machine
 from nemo_rl.settings import suggest
 
 
@@ -36,82 +36,88 @@ class Supervisor(Callback):
     def __init__(self, trainer: Trainer, algorithm: Algorithm, max_seconds: float | None) -> None:
         self._trainer, self._algorithm, self._max_seconds = trainer, algorithm, max_seconds
         self._host: Any = trainer.strategy
-        self._saved_at = time.monotonic()
+        self._saved, self._saved_at, self._tried = 0, time.monotonic(), 0  # steps: the last saved, and the last tried
+        self._run: dict[str, Any] = {}  # its id, identity and best step, once the folder is ours
+        self._metrics: dict[str, float] = {}  # of the last step, without those of its evaluation
+        self._state_between_steps: dict[str, Any] | None = None  # the algorithm's, while a step is changing it
+        self._progress: Progress | None = None
+        self._failure = threading.Lock()
 
     @classmethod
-    def attach(cls, trainer: Any, module: LightningModule) -> None:
+    def attach(cls, trainer: Any, module: LightningModule) -> Self:
         """Take the place of Lightning's checkpoints, progress bar, timer and signal handlers."""
         if not isinstance(module, Algorithm) or trainer.state.fn != "fit":
             raise UserError("MegatronStrategy can only fit a nemo_rl.Algorithm")
         if trainer.limit_train_batches != 1.0 or isinstance(trainer.limit_train_batches, int):
             raise UserError("limit_train_batches and fast_dev_run are not supported: use max_steps")
-        if any(saver.monitor or saver.dirpath or saver.filename for saver in trainer.checkpoint_callbacks):
+        if any(map(_is_configured, trainer.checkpoint_callbacks)):
             raise UserError("ModelCheckpoint cannot save a sharded model: use run.dir, run.save_every and run.best")
         limits = [timer.time_remaining() for timer in trainer.callbacks if isinstance(timer, Timer)]
         replaced = (ModelCheckpoint, ModelSummary, ProgressBar, Timer, cls)
         others = [callback for callback in trainer.callbacks if not isinstance(callback, replaced)]
         if not any(isinstance(callback, LogCompletions) for callback in others):
             others.insert(0, LogCompletions())
-        trainer.callbacks = [cls(trainer, module, limits[0] if limits else None), *others]
+        trainer.callbacks = [supervisor := cls(trainer, module, limits[0] if limits else None), *others]
         # Its SIGTERM handler starts a collective, which hangs ranks that are in another.
         trainer._signal_connector.register_signal_handlers = lambda: None
+        return supervisor
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        """If the run fails, what it has trained is saved, and its record and its report get the cause."""
+        errors.recorders[:] = [self._record_failure]
+        try:
+            yield
+        except Exception as error:
+            if self._host.world_size == 1 or isinstance(error, SharedError):
+                self._rescue()
+            if self._host.world_size == 1:  # otherwise that is done when the ranks have agreed on the first cause
+                errors.record_failure(errors.explain(error))
+                errors.recorders.clear()
+            raise
+        errors.recorders.clear()
+
+    def _rescue(self) -> None:
+        if self._trainer.global_step <= max(self._saved, self._tried) or self._algorithm.changed_weights:
+            return
+        self._algorithm.state = self._state_between_steps or self._algorithm.state
+        with suppress(Exception):  # the first cause is the one to show
+            self._save()
+            console.say(f"Saved step {self._saved} before stopping.")
+            self._host.barrier()
+
+    def _record_failure(self, cause: str) -> None:
+        if self._run and console.speaking() and self._failure.acquire(blocking=False):
+            folder = self._host.folder
+            may_change = remedies(cause, self._run["identity"]).union(
+                (folder.read_record() or {}).get("may_change", ())
+            )
+            folder.amend_record(error=cause, may_change=sorted(may_change), warnings=self._warnings)
+            write_page([folder.path], folder.path / "report.html")
+
+    @property
+    def _warnings(self) -> list[str]:
+        return list(self._algorithm.state["warnings"].values())
 
     def setup(self, trainer: Any, *_: Any, **__: Any) -> None:
         if not isinstance(trainer.datamodule, DataModule):
             raise UserError("fit needs a nemo_rl.DataModule")
-        self._data = trainer.datamodule
+        self._data, algorithm = trainer.datamodule, self._algorithm
         self._observers = [callback for callback in trainer.callbacks if isinstance(callback, Observer)]
-        if self._data.facts.size:
-            self._algorithm.state["chat"] = self._data.facts.chat
-            codec = self._algorithm.codec
-            self._algorithm.state["stop_ids"] = sorted(codec.chat_stop_ids if self._data.facts.any_chat else ())
-        self._run, self._saved = self._host.topology.from_first(self._claim)
-        if self._host.logger and self._saved < max(1, self._host.steps):
-            trainer.loggers = make_loggers(self._host.logger, self._host.folder, self._run["id"], self._saved)
-
-    def _claim(self) -> tuple[dict[str, Any], int]:
-        """Check that the folder is new or this run's own. Returns the run's record, and the step to go on from."""
-        folder, steps = self._host.folder, self._host.steps
-        if not steps and (folder.metrics.exists() or folder.steps()):
-            raise UserError(f"run.dir={folder.path} already holds results. Choose another for this evaluation.")
-        step = max(folder.steps(), default=0)
-        stored = Checkpoint(folder.checkpoint(step)).state["run"] if step else folder.recorded()
-        current = identity(self._algorithm, self._data)
-        if stored:
-            check_same(stored["identity"], current, folder.path)
-        run = {"id": secrets.token_hex(8), "best": None} | (stored or {}) | {"identity": current}
-        if step and step >= steps:
-            console.say(f"{folder.path} is finished, at step {step}. A larger trainer.max_steps continues it.")
-            return run, step
-        folder.rewind(step or -1)
-        folder.record(run | {"best": None})
-        settings = resolved_settings(self._algorithm, self._data)
-        storage.write_text(folder.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
-        record_as_own(folder.path, settings)
-        start = (
-            f"resuming from step {step}" if step else "no checkpoint yet, so starting again" if stored else "new run"
-        )
-        layout, rows = self._host.topology, self._data.facts.size
-        console.say(
-            f"{type(self._algorithm).__name__} in {folder.path}: {start}. {steps} steps on {rows} rows; "
-            f"{layout.device.type}, {self._trainer.precision}, tensor {layout.tensor.size} x pipeline "
-            f"{layout.pipeline.size} x data {layout.data.size}."
-        )
-        if steps and (warning := layouts.warning(self._estimate())):
-            console.say(warning)
-        return run, step
-
-    def _estimate(self) -> Estimate:
-        host, data, algorithm = self._host, self._data, self._algorithm
-        kind, devices = host.root_device.type, self._trainer.num_devices
-        where = Machine(kind, devices, host.num_nodes, self._trainer.precision, machine.memory(kind, devices))
-        layout = Layout(**host.parallel.model_dump(), recompute=algorithm.model_settings.recompute)
-        rows, decodes = min(data.batch_size, data.facts.size), sum(row.prompt is not None for row in data.eval_rows)
-        return Estimate(algorithm, where, layout, data.facts.lengths, rows, host.max_tokens, decodes)
+        if (facts := self._data.facts).size:
+            stop_ids = sorted(algorithm.codec.chat_stop_ids if facts.any_chat else ())
+            algorithm.state |= {"chat": facts.chat, "stop_ids": stop_ids}
+        self._saved, faults = checkpoints.newest_whole(algorithm)
+        claimed = self._host.topology.from_first(lambda: claim(algorithm, self._data, self._saved, faults))
+        self._run, self._finished, self._unevaluated = claimed
+        if self._host.logger and not self._finished:
+            logged = self._saved - (self._unevaluated is not None)
+            trainer.loggers = make_loggers(self._host.logger, self._host.folder, self._run["id"], logged)
 
     def on_fit_start(self, trainer: Trainer, _: LightningModule) -> None:
         step, loop = self._saved, trainer.fit_loop
-        self._see_start()
+        if not self._finished:
+            self._see_start()
         if step:
             checkpoints.restore(self._algorithm, Checkpoint(self._host.folder.checkpoint(step)))
         loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
@@ -119,18 +125,17 @@ class Supervisor(Callback):
         epochs: Any = loop.epoch_progress.current
         epochs.ready = epochs.started = epochs.processed = epochs.completed = step // max(1, self._data.steps_per_epoch)
         loop.epoch_loop.max_steps = self._host.steps
-        self._progress = Progress(trainer, self._host.folder, step, self._host.steps)
+        self._progress = Progress(trainer, self._host.folder, step - (self._unevaluated is not None), self._host.steps)
         if not step:
             if evaluated := self._host.checkpoint:
                 checkpoints.load(self._algorithm, evaluated)
-            self._seed_globals(0)
             self._conclude(evaluated.step if evaluated else 0, {}, edge=True)
+        elif self._unevaluated is not None:
+            self._conclude(step, self._unevaluated, edge=step >= self._host.steps)
         signals.training.set()
 
     def _see_start(self) -> None:
         """Take what evaluations need of the starting model, before a checkpoint replaces its weights."""
-        if self._saved and self._saved >= self._host.steps:
-            return
         rows = self._data.eval_rows
         episodes = [replace(episode, row=-1 - number) for number, row in enumerate(rows) for episode in row.episodes]
         self._held_out = self._algorithm.experience(episodes) if episodes else None
@@ -141,27 +146,34 @@ class Supervisor(Callback):
             observer.begin(start, resuming=bool(self._saved))
         self._host.stopwatch.read()
 
-    def _seed_globals(self, step: int) -> None:
+    def _seed_globals(self, step: int, evaluating: bool = False) -> None:
         """So that a reward function which uses a global generator draws the same after a resume."""
-        seed = int(np.random.SeedSequence([self._host.seed, step, self._host.global_rank]).generate_state(1)[0])
+        key = [self._host.seed, step, self._host.global_rank, int(evaluating)]
+        seed = int(np.random.SeedSequence(key).generate_state(1)[0])
         random.seed(seed)
         np.random.seed(seed)
         torch.manual_seed(seed)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self._seed_globals(trainer.global_step + 1)
+        self._state_between_steps = copy.deepcopy(self._algorithm.state)
         self._began = time.perf_counter()
 
     def on_train_batch_end(self, trainer: Trainer, _: LightningModule, outputs: Any, *__: Any) -> None:
         step, run = trainer.global_step, self._host.run
+        self._state_between_steps, self._algorithm.changed_weights = None, False
         metrics = {**outputs, **self._host.stopwatch.read(), "time/step": time.perf_counter() - self._began}
-        metrics["train/tokens_per_second"] = metrics["train/tokens"] / metrics["time/step"]
+        self._metrics = metrics | {"train/tokens_per_second": metrics["train/tokens"] / metrics["time/step"]}
+        health.watch_loss(self._algorithm, metrics["train/loss"])
         last = step == self._host.steps
-        improved = self._conclude(step, metrics, edge=last)
+        skipped = metrics["train/skipped"] and not metrics["train/updates"]  # such weights may be beyond help
+        if last or (run.save_every and step % run.save_every == 0 and not skipped):
+            self._save()  # first, since an evaluation can fail in ways that leave no chance to
+        self._conclude(step, dict(self._metrics), edge=last)
         # Asked for after the evaluation, so that a signal which comes during it is not left for another step.
         requests = self._requests()
         stops = requests & signals.EXIT_CODES.keys()
-        if requests or improved or last or (run.save_every and step % run.save_every == 0):
+        if (stops or (requests and not skipped)) and self._saved < step:
             self._save()
         if stops and not last:
             cause = max(stops, key=signals.EXIT_CODES.__getitem__)
@@ -172,8 +184,8 @@ class Supervisor(Callback):
                 f"run.dir={self._host.folder.path} resumes."
             )
 
-    def _conclude(self, step: int, metrics: dict[str, float], edge: bool) -> bool:
-        """Evaluate what is due, which at an `edge` of the run is all, and record the step. True for the best so far."""
+    def _conclude(self, step: int, metrics: dict[str, float], edge: bool) -> None:
+        """Evaluate what is due, which at an `edge` of the run is all, keep the best step, and record the metrics."""
 
         def due(every: int | None = None) -> bool:
             every = self._host.run.eval_every if every is None else every
@@ -184,27 +196,32 @@ class Supervisor(Callback):
         if due() or observers or (edge and step):
             metrics |= self._algorithm.calibrate()
         if due() or observers:
+            self._seed_globals(step, evaluating=True)
             evaluation = Evaluation(self._algorithm, self._data.eval_rows, self._held_out)
             metrics |= evaluation.metrics() if due() else {}
             for observer in observers:
                 metrics |= observer.observe(step, evaluation)
             generation = self._host.stopwatch.read().get("time/generation", 0.0)
             metrics |= {"time/eval": time.perf_counter() - began, "time/eval_generation": generation}
-        if metrics:
-            self._progress.step(step, metrics)
         self._trainer.callback_metrics.update({name: torch.tensor(x, device="cpu") for name, x in metrics.items()})
-        return "train/loss" in metrics and self._improves(step, metrics)
+        if "train/loss" in metrics and self._improves(step, metrics):
+            if self._saved < step:
+                self._save()
+            else:
+                self._host.topology.from_first(lambda: checkpoints.amend(self._algorithm, step, self._run))
+        if metrics and self._progress:
+            self._progress.step(step, metrics, self._warnings)
 
     def _improves(self, step: int, metrics: dict[str, float]) -> bool:
         name, best = self._host.run.best, self._run["best"]
         if name and step == 1 and name not in self._trainer.callback_metrics:
-            raise UserError(
+            raise SharedError(
                 f"run.best={name} is not a metric of this run. {suggest(name, self._trainer.callback_metrics)}"
             )
         if name not in metrics:
             return False
         value = self._host.topology.from_first(lambda: metrics[name])  # timings differ between ranks
-        sign = 1 if self._host.run.best_mode == "max" else -1
+        sign = self._host.run.best_sign
         if not math.isfinite(value) or (best and best["metric"] == name and sign * value <= sign * best["value"]):
             return False
         self._run["best"] = {"metric": name, "value": value, "step": step}
@@ -221,28 +238,37 @@ class Supervisor(Callback):
         return set().union(*self._host.topology.gather(mine))
 
     def _save(self) -> None:
-        self._saved = self._trainer.global_step
+        self._tried = step = self._trainer.global_step
+        if health.has_diverged(self._algorithm):
+            going_on = f"goes on from step {self._saved}" if self._saved else "starts again"
+            raise SharedError(
+                f"the run has diverged: the weights of step {step} give no usable output, and are not saved. "
+                f"Lower optim.lr, and the same command {going_on}."
+            )
         self._algorithm.calibrate()
-        checkpoints.save(self._algorithm, self._saved, self._run)
-        self._saved_at = time.monotonic()
+        checkpoints.save(self._algorithm, step, self._run, self._metrics)
+        self._saved, self._saved_at = step, time.monotonic()
+        self._host.stopwatch.read()  # which belongs to no step
 
     def on_exception(self, *_: Any) -> None:
-        if hasattr(self, "_progress"):  # or the bar would print its last line whenever it is collected
+        if self._progress:  # or the bar would print its last line whenever it is collected
             self._progress.close()
 
     def on_fit_end(self, trainer: Trainer, _: LightningModule) -> None:
-        self._progress.close()
+        self.on_exception()
         if trainer.global_step > self._saved:  # another callback ended the run
             self._save()
         if self._saved and not self._host.exit_code:
+            self._algorithm.check_learned()
             self._host.topology.from_first(self._export)
         if not self._host.exit_code:
             self._host.topology.from_first(self._write_page)
 
     def _write_page(self) -> None:
         folder, page = self._host.folder, self._host.folder.path / "report.html"
-        if not page.exists() or page.stat().st_mtime_ns <= folder.metrics.stat().st_mtime_ns:
+        if (folder.read_record() or {}).get("error") or not self._finished or not page.exists():
             try:
+                folder.amend_record(error=None)
                 write_page([folder.path], page)
             except Exception as error:  # the run itself is whole
                 console.say(f"warning: no report was written: {error}")
@@ -255,5 +281,12 @@ class Supervisor(Callback):
                 "no step made an update, so there is nothing to export: see train/episodes and train/skipped"
             )
         if exported_step(folder.export) != self._saved:
-            export(checkpoint, self._algorithm.source, folder.export)
-            console.say(f"Exported step {self._saved} to {folder.export}")
+            remark = export(checkpoint, lambda: self._algorithm.source, folder.export, ExportOptions())
+            console.say(f"Exported step {self._saved} to {folder.export}{remark}")
+
+
+def _is_configured(saver: Any) -> bool:
+    """Whether a checkpoint callback is more than the one that Lightning adds by itself."""
+    usual = ModelCheckpoint()
+    options = ("monitor", "dirpath", "filename", "save_last", "save_top_k", "save_weights_only", "state_key")
+    return type(saver) is not ModelCheckpoint or any(getattr(saver, name) != getattr(usual, name) for name in options)

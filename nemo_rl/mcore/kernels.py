@@ -29,6 +29,16 @@ def compiled_extension(name: str, device: torch.device) -> bool:
         return False
 
 
+def takes_triton(x: Tensor) -> bool:
+    """Triton supports GPUs from Ampere on. Older ones run the PyTorch form of each kernel."""
+    return x.is_cuda and _is_ampere_or_later(x.device)
+
+
+@cache
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def takes_onednn(weight: Tensor) -> bool:
     return _ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _ONEDNN_WEIGHTS
 

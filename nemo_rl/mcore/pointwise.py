@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nemo_rl.mcore.kernels import compiled_extension
+from nemo_rl.mcore.kernels import compiled_extension, takes_triton
 
 _aten = torch.ops.aten
 
@@ -31,7 +31,7 @@ ACTIVATIONS = {
 
 
 def _gate(x: Tensor, activation: Activation) -> Tensor:
-    if x.is_cuda and activation.function is functional.silu:
+    if takes_triton(x) and activation.function is functional.silu:
         from nemo_rl.mcore.fused import pointwise as fused
 
         return fused.gate(x)
@@ -52,7 +52,7 @@ class _Gate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
         result = x.new_empty(x.shape)
-        if x.is_cuda and ctx.activation.function is functional.silu:
+        if takes_triton(x) and ctx.activation.function is functional.silu:
             from nemo_rl.mcore.fused import pointwise as fused
 
             fused.gate_backward(grad, x, result)
@@ -112,7 +112,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     size = cos.shape[2]
     if size < x.shape[2]:
         return torch.cat([rotate(x[:, :, :size], cos, sin), x[:, :, size:]], 2)
-    if x.is_cuda:
+    if takes_triton(x):
         from nemo_rl.mcore.fused import pointwise as fused
 
         return fused.Rotation.apply(x, cos, sin)

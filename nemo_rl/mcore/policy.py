@@ -46,6 +46,7 @@ class MegatronPolicy:
         self._topology, self._max_tokens, self._stopwatch = topology, max_tokens, stopwatch
         self.workers = topology.world.size
         start = Start(blueprint, seed)
+        topology.gather(None)  # a node may download for hours, and NCCL would wait for it only ten minutes
         with cpu.building(topology.device):
             self.stage = Stage(blueprint, topology, dtype)
             self.optimizer = Optimizer(self.stage)
@@ -144,6 +145,11 @@ class MegatronPolicy:
                 sums.append(function(states[chunk], chosen[chunk]).double().sum(0))
         own = torch.stack(sums).sum(0).cpu().numpy() if sums and self._topology.speaks else 0
         return np.asarray(sum(self._topology.gather(own))) / sum(mask.sum() for mask in wanted)
+
+    @torch.no_grad()
+    def largest_weight(self) -> float:
+        extremes = [end.abs() for shard in self.optimizer.shards for end in shard.master.aminmax()]
+        return float(np.max(self._topology.gather(torch.stack([self._zero(), *extremes]).max().item())))
 
     @torch.no_grad()
     def move_targets(self, rate: float) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_rl.mcore.kernels import exp
+from nemo_rl.mcore.kernels import exp, takes_triton
 from nemo_rl.policy import Sampling
 
 _BLOCK = 256
@@ -64,7 +64,7 @@ def _threshold(mass: Tensor, sampling: Sampling) -> Tensor:
     """The least mass that top-k, and then top-p over what is left, keep. [B, 1]."""
     if sampling.top_k and sampling.top_k < mass.shape[1]:
         best = mass.topk(sampling.top_k).values
-    elif mass.is_cuda:
+    elif takes_triton(mass):
         from nemo_rl.mcore.fused.sampling import threshold
 
         return threshold(mass, sampling.top_p)

@@ -5,12 +5,10 @@ import zlib
 import numpy as np
 import torch
 
-from nemo_rl.errors import UserError
 from nemo_rl.models.adapter import read_adapter
 from nemo_rl.models.architecture import SCORE, stored_shapes
-from nemo_rl.models.source import HEADS_FILE, UNSTEERED
 from nemo_rl.models.weight import Box
-from nemo_rl.parameters import followed, head_weights
+from nemo_rl.parameters import check_stored_heads, followed, head_weights
 from nemo_rl.policy import Blueprint
 
 
@@ -18,16 +16,9 @@ class Start:
     """Fills a box from the base model, its stored heads or adapter, or else with new values."""
 
     def __init__(self, blueprint: Blueprint, seed: int) -> None:
+        check_stored_heads(blueprint)
         source, a = blueprint.source, blueprint.source.architecture
         heads = stored_shapes(head_weights(blueprint.heads, a.hidden, a.vocabulary))
-        if source.heads.shapes:
-            try:
-                source.heads.expect(heads, f"model.path={source.path}", [UNSTEERED])
-            except UserError as error:
-                raise UserError(
-                    f"{error}: its heads are not this algorithm's. To go on without what they learned, "
-                    f"use a copy of the folder that has no {HEADS_FILE}."
-                ) from None
         self._files = [read_adapter(blueprint.model, a, SCORE in heads), source.tensors, source.heads]
         self._shapes = heads | stored_shapes(a.adapters(blueprint.model.lora.rank or 0, 0))
         self._seed = seed

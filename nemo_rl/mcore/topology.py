@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from nemo_rl.errors import SharedError, UserError
 from nemo_rl.mcore import cpu, gloo
 from nemo_rl.policy import Item, Result
 
@@ -87,8 +88,16 @@ class Topology:
         return outcome[0]  # type: ignore[return-value]
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        mine = {index: function(items[index]) for index in range(self.world.rank, len(items), self.world.size)}
-        results = {index: result for share in self.gather(mine) for index, result in share.items()}
+        failure = None
+        try:
+            mine: Any = {n: function(items[n]) for n in range(self.world.rank, len(items), self.world.size)}
+        except UserError as error:
+            mine, failure = str(error), error
+        results: dict[int, Result] = {}
+        for share in self.gather(mine):
+            if isinstance(share, str):
+                raise SharedError(share) from failure
+            results |= share
         return [results[index] for index in range(len(items))]
 
 

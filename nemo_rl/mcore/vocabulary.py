@@ -12,7 +12,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from nemo_rl import budgets
-from nemo_rl.mcore.kernels import add_product, affine, exp, precise_affine
+from nemo_rl.mcore.kernels import add_product, affine, exp, precise_affine, takes_triton
 from nemo_rl.mcore.topology import Axis
 from nemo_rl.models.weight import vocabulary_share
 
@@ -128,7 +128,7 @@ class _Reduce(torch.autograd.Function):
         ctx.kept, chunks, tiles = {}, vocabulary.chunks(x), vocabulary.tiles(x)
         found = x.new_empty(len(tiles), 4, len(x), dtype=torch.float32)
         # One buffer for every tile's temporaries: glibc would not reuse them, as they lie between the tiles kept.
-        scratch = found.new_empty(2, 0 if x.is_cuda else chunks[0].stop * min(tiles[0].stop, share))
+        scratch = found.new_empty(2, 0 if takes_triton(x) else chunks[0].stop * min(tiles[0].stop, share))
         for chunk in chunks:
             for number, tile in enumerate(tiles):
                 logits = vocabulary.tile_logits(x[chunk], weight, tile)
@@ -188,7 +188,7 @@ def _statistics(
     logits: Tensor, bias: Tensor | None, scale: float, tokens: Tensor, entropy: bool, scratch: Tensor
 ) -> Tensor:
     """[4, N] over a tile's tokens: the peak, sum of e^d and of d e^d for d = logit - peak, the picked logit."""
-    if logits.device.type == "cuda":
+    if takes_triton(logits):
         from nemo_rl.mcore.fused import vocabulary as fused
 
         return fused.statistics(logits, bias, scale, tokens)
@@ -207,7 +207,7 @@ def _gradient(
     logits: Tensor, bias: Tensor | None, scale: float, tokens: Tensor, rows: Tensor, entropy: bool, dtype: torch.dtype
 ) -> Tensor:
     """Overwrites `logits`."""
-    if logits.device.type == "cuda":
+    if takes_triton(logits):
         from nemo_rl.mcore.fused import vocabulary as fused
 
         grad = logits if dtype == logits.dtype else torch.empty_like(logits, dtype=dtype)

@@ -17,7 +17,9 @@ from nemo_rl.storage import file_digest
 WEIGHTS_FILE = "adapter_model.safetensors"
 CONFIG_FILE = "adapter_config.json"
 _PREFIX = "base_model.model."
-_VARIANTS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
+_VARIANTS = ("rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens", "arrow_config")
+# Any other way to start an adapter, such as PiSSA's, also changes the base model's weights when PEFT loads it.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def read_adapter(model: ModelSettings, architecture: Architecture, scored: bool = False) -> TensorFiles:
@@ -31,8 +33,13 @@ def read_adapter(model: ModelSettings, architecture: Architecture, scored: bool 
         rank, alpha = config["r"], config["lora_alpha"]
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"{owner} is not the folder of a PEFT LoRA adapter: {error}") from error
-    if used := [name for name in _VARIANTS if config.get(name)]:
+    if used := [name for name, value in config.items() if value and (name in _VARIANTS or name.startswith("use_"))]:
         raise UserError(f"{owner} uses {used[0]}, which is not supported")
+    if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+        raise UserError(
+            f"{owner} has init_lora_weights={start}, so it belongs on changed base weights. Make it a plain adapter "
+            "with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...), or merge it first."
+        )
     if rank != lora.rank or not math.isclose(alpha / rank, lora.scale):
         raise UserError(f"{owner} needs model.lora.rank={rank} model.lora.alpha={alpha}")
     files = TensorFiles([folder / WEIGHTS_FILE], lambda name: name.removeprefix(_PREFIX))

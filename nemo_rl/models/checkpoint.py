@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from nemo_rl import storage
 from nemo_rl.errors import UserError
 from nemo_rl.models.settings import ModelSettings
 from nemo_rl.models.source import Source, with_q_head
@@ -13,7 +15,12 @@ from nemo_rl.models.tensors import TensorFiles
 
 FORMAT = 2
 STATE_FILE = "state.json"
+MODEL_FOLDER = "model"  # the base model's config and tokenizer
 WEIGHTS = "policy/weight/"
+
+
+class DamagedCheckpoint(UserError):
+    """A file of it is missing, or is not what was written."""
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -27,8 +34,10 @@ class Checkpoint:
         try:
             self.state: dict[str, Any] = json.loads((folder / STATE_FILE).read_bytes())
             version = self.state["format"]
-        except (OSError, ValueError, KeyError) as error:
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             raise self._damaged(error) from error
+        except OSError as error:
+            raise UserError(f"cannot read {folder / STATE_FILE}: {error.strerror}") from error
         if version not in range(1, FORMAT + 1):
             raise UserError(
                 f"{folder} has checkpoint format {version}, and this release reads up to {FORMAT}. "
@@ -36,8 +45,10 @@ class Checkpoint:
             )
         self.step: int = self.state["step"]
         self.head_settings = with_q_head(self.state["head_settings"])
-        if "q_head" in self.head_settings:
-            self.state["algorithm"].setdefault("kl_curve", {})  # format 1 has none
+        if version == 1:  # it measured no KL of steering, and did not watch its rewards for a signal
+            self.state["algorithm"] |= {"had_signal": True} | (
+                {"kl_curve": {}} if "q_head" in self.head_settings else {}
+            )
 
     @cached_property
     def tensors(self) -> TensorFiles:
@@ -56,17 +67,36 @@ class Checkpoint:
             raise UserError(f"checkpoint={given} is neither a checkpoint nor a run that has one")
         return cls(path)
 
+    def verify(self, spread: Callable[..., Iterable[bool]] = map) -> None:
+        """Read every file against its checksum. `spread` may share that among ranks. Format 1 has no checksums."""
+        checksums = self.state.get("checksums", {})
+
+        def is_whole(name: str) -> bool:
+            inside = re.fullmatch(rf"({MODEL_FOLDER}/([\w-]+/)?)?\w[\w.-]*", name)
+            return bool(inside) and (path := self.folder / name).is_file() and storage.checksum(path) == checksums[name]
+
+        for name, whole in zip(checksums, spread(is_whole, list(checksums)), strict=True):
+            if not whole:
+                raise self._damaged(f"{name} is missing or damaged: it does not match its checksum")
+        if not checksums and not self.tensors.shapes:
+            raise self._damaged("it has no tensors")
+
     @cached_property
     def model(self) -> ModelSettings:
         if "{{" not in (self.state["model"].get("chat_template") or "{{"):  # it would be read as a file's name
-            raise self._damaged(ValueError("its chat template is not a template"))
+            raise self._damaged("its chat template is not a template")
         return ModelSettings.parse(self.state["model"])
 
     def check_base(self, source: Source) -> None:
-        if source.fingerprint() != self.state["run"]["identity"]["model.path"]:
-            raise UserError(f"{source.path} is not the base model of {self.folder}. Name that one with model.path.")
+        try:
+            same = source.fingerprint() == self.state["run"]["identity"]["model.path"]
+        except OSError:
+            same = False
+        if not same:
+            raise UserError(
+                f"{source.path} is not the base model of {self.folder}, or has changed since. The checkpoint is whole: "
+                "name the model that the run began with in model.path."
+            )
 
-    def _damaged(self, error: Exception) -> UserError:
-        return UserError(
-            f"{self.folder} is not a whole checkpoint ({error}). Move it away to resume from the one before."
-        )
+    def _damaged(self, cause: object) -> DamagedCheckpoint:
+        return DamagedCheckpoint(f"{self.folder} is not a whole checkpoint ({cause})")

@@ -1,7 +1,10 @@
-"""From `config.json` to an architecture. A field that is not understood is refused."""
+"""From `config.json` to an architecture. A field is refused if transformers would act on it and we would not."""
 
 import copy
+import re
 from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
 from typing import Any
 
 from nemo_rl.errors import UserError
@@ -22,6 +25,15 @@ INERT = (
 )
 
 
+@cache
+def _read_by_transformers(kind: str) -> frozenset[str]:
+    """The fields that a model's own code reads, with the code that makes its masks, its cache and its RoPE."""
+    modules = ("masking_utils", "cache_utils", "modeling_rope_utils", f"models/{kind}/modeling_{kind}")
+    code = "".join((files("transformers") / f"{module}.py").read_text(encoding="utf-8") for module in modules)
+    read = re.findall(r"""config(?:\.|,\s*["'])(\w+)""", code)
+    return frozenset({*read, "quantization_config", "per_layer_config", "transformers_weights"})
+
+
 def describe(fields: Mapping[str, Any]) -> Architecture:
     from transformers import AutoConfig
 
@@ -32,11 +44,13 @@ def describe(fields: Mapping[str, Any]) -> Architecture:
     for name, value in fields.items():
         if name in fixed and value != fixed[name]:
             raise UserError(f"the config field {name}={value!r} is not supported; only {fixed[name]!r} is")
-        if name not in {*fixed, *family.fields, *_SHARED, *INERT}:
-            raise UserError(
-                f"the config field {name!r} is not understood. "
-                "If it does not change what the model computes, remove it from config.json."
-            )
+    known = {*fixed, *family.fields, *_SHARED, *INERT}
+    others = [name for name, value in fields.items() if name not in known and value is not None]
+    if refused := [name for name in others if name in _read_by_transformers(kind)]:
+        raise UserError(
+            f"the config field {' and '.join(map(repr, refused))} is not understood, and it changes what "
+            "transformers computes"
+        )
     try:
         config = AutoConfig.for_model(**copy.deepcopy(fields))
     except Exception as error:

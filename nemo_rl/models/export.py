@@ -2,8 +2,11 @@
 
 import copy
 import json
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,11 +20,14 @@ from nemo_rl import storage
 from nemo_rl.errors import UserError
 from nemo_rl.models.adapter import write_adapter
 from nemo_rl.models.architecture import SCORE, stored_shapes
-from nemo_rl.models.checkpoint import WEIGHTS, Checkpoint
+from nemo_rl.models.checkpoint import MODEL_FOLDER, WEIGHTS, Checkpoint
 from nemo_rl.models.kl_curve import KLCurve
+from nemo_rl.models.rounding import change_kept
 from nemo_rl.models.source import EXPORT_FILE, HEADS_FILE, UNSTEERED, Source
 from nemo_rl.models.tensors import write_model
 from nemo_rl.settings import Location, Settings
+
+_ENOUGH_KEPT = 0.9
 
 
 class _Base(Settings):
@@ -35,67 +41,111 @@ class SteeringSettings(Settings):
     kl_budget: PositiveFloat | None = None
 
 
-class ExportSettings(Settings):
-    checkpoint: Location
-    output: Location
-    merged: bool = True
-    model: _Base = _Base()
+class ExportOptions(Settings):
+    merged: bool = True  # without it, the folder is a LoRA adapter alone
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     algorithm: SteeringSettings | None = None
 
 
-def export(
-    checkpoint: Checkpoint, source: Source, folder: Path, merged: bool = True, steering: SteeringSettings | None = None
-) -> None:
-    """Without `merged`, the folder is a LoRA adapter alone."""
-    staged, made = storage.scratch(folder), _Export(checkpoint, source, steering)
-    if not (merged or made.adapter):
+class ExportSettings(ExportOptions):
+    checkpoint: Location
+    output: Location
+    model: _Base = _Base()
+
+
+def export(checkpoint: Checkpoint, find_base: Callable[[], Source], folder: Path, options: ExportOptions) -> str:
+    """The base model is looked for only if it is needed. Gives the rest of a sentence that says it was exported."""
+    staged, made = storage.scratch(folder), _Export(checkpoint, find_base, options)
+    if not (options.merged or made.adapter):
         raise UserError(f"{checkpoint.folder} was not trained with LoRA, so it has no adapter")
     try:
         shutil.rmtree(staged, ignore_errors=True)
         staged.mkdir(parents=True)
-        made.write(staged, merged)
-        storage.publish(folder)
+        made.write(staged, options.merged)
+        _replace_files(staged, folder) if folder.exists() else storage.publish(folder)
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot write {folder}: {error}. The checkpoint is whole.") from error
     finally:
         shutil.rmtree(staged, ignore_errors=True)
+    return made.remark
 
 
-def export_to(checkpoint: Checkpoint, base: str, settings: ExportSettings) -> None:
-    """Export any checkpoint, whose base model is at `base`, to a new folder."""
+def _replace_files(staged: Path, folder: Path) -> None:
+    """Renew an earlier export, and leave alone what the user has added. Until its last file is in, it does not load."""
+    last = ["config.json", EXPORT_FILE]
+    weights = [
+        x.name for x in folder.iterdir() if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", x.name)
+    ]
+    for name in [*reversed(last), *weights]:
+        (folder / name).unlink(missing_ok=True)
+    names = [str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file()]
+    for name in [*(name for name in names if name not in last), *last]:
+        (folder / name).parent.mkdir(exist_ok=True)
+        storage.sync(staged / name)
+        (staged / name).replace(folder / name)
+        storage.sync(folder)
+
+
+def export_to(checkpoint: Checkpoint, base_path: Callable[[], str], settings: ExportSettings) -> str:
+    """Export any checkpoint to a new folder."""
     if (folder := Path(settings.output).expanduser()).exists():
         raise UserError(f"output={folder} already exists")
     steers = "q_head" in checkpoint.head_settings
     if settings.algorithm and not steers:
         raise UserError(f"algorithm.beta and algorithm.kl_budget are for ILQL, which did not train {checkpoint.folder}")
-    source = Source(base, checkpoint.model.chat_template, unsteered=steers)
-    checkpoint.check_base(source)
-    export(checkpoint, source, folder, settings.merged, settings.algorithm)
+    checkpoint.verify()
+    return export(
+        checkpoint, lambda: Source(base_path(), checkpoint.model.chat_template, unsteered=steers), folder, settings
+    )
 
 
 def exported_step(folder: Path) -> int | None:
-    path = folder / EXPORT_FILE
-    return json.loads(path.read_bytes())["step"] if path.exists() else None
+    with suppress(OSError, ValueError, KeyError):
+        return json.loads((folder / EXPORT_FILE).read_bytes())["step"]
+    return None
 
 
 class _Export:
-    def __init__(self, checkpoint: Checkpoint, source: Source, steering: SteeringSettings | None) -> None:
-        self._checkpoint, self._source, self._family = checkpoint, source, source.architecture.family
+    def __init__(self, checkpoint: Checkpoint, find_base: Callable[[], Source], options: ExportOptions) -> None:
+        self._checkpoint, self._find_base, self.remark = checkpoint, find_base, ""
+        described = checkpoint.folder / MODEL_FOLDER
+        self._source = Source(str(described)) if described.exists() else self._base  # of the config and tokenizer
+        self._family = self._source.architecture.family
         self._names = [name.removeprefix(WEIGHTS) for name in checkpoint.tensors.shapes if name.startswith(WEIGHTS)]
         self._classifier = SCORE in self._names
         self.adapter = {name: self._read(name) for name in self._names if ".lora_" in name}
-        # Rounding a merged adapter to bf16 would lose most of what it learned.
-        self._dtype = "float32" if self.adapter else checkpoint.state["dtype"]
+        self._dtype = self._dtype_that_keeps_the_change() if options.dtype == "auto" else options.dtype
         self._heads = {name: self._read(name) for name in self._names if name.startswith("heads.")}
-        self._head_settings = settings = checkpoint.head_settings | (steering.model_dump() if steering else {})
+        steering = options.algorithm.model_dump() if options.algorithm else {}
+        self._head_settings = settings = checkpoint.head_settings | steering
         self._foldable, self._steering = settings.get("q_head") == "tied", dict[str, Any]()
         if "q_head" in settings:
             curve = checkpoint.state["algorithm"].get("kl_curve", {})
             self._steering = {"auto": settings["beta"] == "auto", "kl_curve": curve}
             settings["beta"] = KLCurve(**curve).strength(settings["beta"], settings.get("kl_budget"))
 
+    @cached_property
+    def _base(self) -> Source:
+        base = self._find_base()
+        self._checkpoint.check_base(base)
+        return base
+
+    def _dtype_that_keeps_the_change(self) -> str:
+        """The run's own, unless rounding the master weights to it would lose what the run learned."""
+        if self.adapter or self._checkpoint.state["dtype"] == "float32":
+            return "float32"  # rounding a merged adapter loses most of it
+        try:
+            kept = change_kept(self._checkpoint, self._base.tensors)
+        except UserError:
+            self.remark = ", in fp32. Without the base model, there is no telling what bf16 would keep of the change."
+            return "float32"
+        if kept >= _ENOUGH_KEPT:
+            return "bfloat16"
+        self.remark = f", in fp32, since bf16 would keep only {kept:.0%} of the change. Serve it in fp32 too."
+        return "float32"
+
     def _read(self, name: str) -> Tensor:
-        return self._checkpoint.tensors.read(WEIGHTS + name) if name in self._names else self._source.tensors.read(name)
+        return self._checkpoint.tensors.read(WEIGHTS + name) if name in self._names else self._base.tensors.read(name)
 
     def write(self, folder: Path, merged: bool) -> None:
         state, tokenizer = self._checkpoint.state, self._tokenizer()
@@ -103,7 +153,7 @@ class _Export:
         if self.adapter:
             tensors = self.adapter | ({SCORE: self._read(SCORE)} if self._classifier else {})
             home = folder / "adapter" if merged else folder
-            write_adapter(home, tensors, self._checkpoint.model.lora, self._source.path, self._family.transposed)
+            write_adapter(home, tensors, self._checkpoint.model.lora, self._base.path, self._family.transposed)
         if self._head_settings:
             untied = self._foldable and not self._source.architecture.tied
             unsteered = {UNSTEERED: self._output_layer().to(getattr(torch, self._dtype))} if untied else {}

@@ -90,11 +90,11 @@ class Source:
 
         if not any((self.folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
             raise UserError(f"{self.label} has no tokenizer: save one in that folder")
-        tokenizer = AutoTokenizer.from_pretrained(self.folder)
+        tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         tokenizer.chat_template = self._chat_template or tokenizer.chat_template
         return tokenizer
 
-    @property
+    @cached_property
     def generation_config(self) -> dict[str, Any]:
         return self._json("generation_config.json")
 
@@ -126,6 +126,8 @@ class Source:
         if self._nemo:
             self._nemo.write_weights()
         names = sorted(set(self._json(INDEX_FILE).get("weight_map", {}).values())) or ["model.safetensors"]
+        if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
+            raise UserError(f"{self.label} has an index that names {outside[0]}, which is outside its folder")
         if not self._local:
             self._download(names, revision=self.folder.name)
         if missing := [name for name in names if not (self.folder / name).exists()]:
@@ -161,6 +163,17 @@ class Source:
     @cached_property
     def heads(self) -> TensorFiles:
         return TensorFiles(self._head_files)
+
+    @property
+    def has_local_weights(self) -> bool:
+        """Whether checking them needs no download or conversion."""
+        return self._local and not self._nemo and any(self.folder.glob("model*.safetensors"))
+
+    def save_description(self, folder: Path) -> None:
+        """Write all that an export takes from it, except the weights."""
+        self.tokenizer.save_pretrained(folder)
+        (folder / "config.json").write_text(json.dumps(self.config, indent=2))
+        (folder / "generation_config.json").write_text(json.dumps(self.generation_config, indent=2))
 
     def fingerprint(self) -> str:
         """A hash of what the model computes, wherever it is kept."""

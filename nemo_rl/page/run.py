@@ -22,6 +22,7 @@ class Run:
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
         self.settings = _read_settings(path / "config.yaml")
+        self.error, self.warnings = _read_status(path / "run.json")
         self.step: int | None = None
         self.unreadable = 0
         points: dict[str, array[float]] = defaultdict(lambda: array("d"))
@@ -87,6 +88,15 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
             except ValueError:
                 row = None
             yield row if isinstance(row, dict) else {}
+
+
+def _read_status(path: Path) -> tuple[str, list[str]]:
+    """The error that ended the run's last launch, if one did, and its warnings."""
+    try:
+        record = json.loads(path.read_bytes())
+        return str(record.get("error") or ""), list(map(str, record.get("warnings") or ()))
+    except (FileNotFoundError, ValueError, AttributeError, TypeError):
+        return "", []
 
 
 def _read_settings(path: Path) -> dict[str, Any]:

@@ -100,12 +100,12 @@ class Estimate:
 
     @cached_property
     def export_bytes(self) -> int:
+        """In fp32, which any export may need."""
         plan = self.algorithm.blueprint()
         a = plan.architecture
         heads = head_weights(plan.heads * bool(self.algorithm.head_settings), a.hidden, a.vocabulary)
         steered_output = a.vocabulary * a.hidden * any(head.tied for head in plan.heads)
-        itemsize = 4 if plan.model.lora.rank else self._itemsize
-        return (_elements(a.weights(plan.language)) + steered_output) * itemsize + 4 * _elements(heads)
+        return 4 * (_elements(a.weights(plan.language)) + steered_output + _elements(heads))
 
     @property
     def checkpoint_bytes(self) -> int:

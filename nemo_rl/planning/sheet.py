@@ -9,7 +9,7 @@ from nemo_rl.planning.memory import GIB, PARTS, Estimate
 _LAYOUTS = 6
 
 
-def show(job: Estimate, rows: int, steps: int | None) -> None:
+def show(job: Estimate, rows: int, steps: int | None, checkpoints: int) -> None:
     """`rows` is the size of the data, or 0 if there is none to read."""
     algorithm, machine, layout = job.algorithm, job.machine, job.layout
     (epochs, minibatches), (tokens, trained) = algorithm.passes, job.row_tokens
@@ -24,7 +24,8 @@ def show(job: Estimate, rows: int, steps: int | None) -> None:
         "Step": f"{job.rows:,} rows{replies}, about {job.rows * tokens:,.0f} tokens; updates: {epochs * minibatches}",
         "Update": f"micro-batches on each replica: {job.micro_batches}, of at most {job.max_tokens:,} tokens",
         "Run": f"{steps:,} steps{epoch}" if steps is not None else "its steps depend on the data",
-        "Disk": f"{_gib(job.checkpoint_bytes)} GiB a checkpoint, {_gib(job.export_bytes)} GiB the export",
+        "Disk": f"up to {_gib(checkpoints * job.checkpoint_bytes + job.export_bytes)} GiB for the whole run: "
+        f"{checkpoints} x {_gib(job.checkpoint_bytes)} GiB a checkpoint, and {_gib(job.export_bytes)} GiB the export",
     }
     console.say("\n".join(f"{name:8}{text}" for name, text in lines.items()))
     stages = dict(enumerate(job.stages))

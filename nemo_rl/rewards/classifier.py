@@ -1,5 +1,7 @@
 """A sequence classifier as a reward. It is given text, in its own tokenizer and template."""
 
+import datetime
+import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -9,14 +11,16 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from nemo_rl import console
+from nemo_rl import console, storage
 from nemo_rl.batch import Batch, Episode
 from nemo_rl.data.codec import Codec
-from nemo_rl.errors import UserError
+from nemo_rl.data.formats import Conversation
+from nemo_rl.errors import SharedError, UserError
 from nemo_rl.models.families import FAMILIES
 from nemo_rl.models.source import Source, hub_error
 from nemo_rl.policy import SCORE_HEAD, Blueprint, Policy
-from nemo_rl.rewards.function import Sample, Scores
+from nemo_rl.rewards.arguments import Sample
+from nemo_rl.rewards.function import Scores
 
 _BATCH_TOKENS = 8192
 
@@ -25,6 +29,7 @@ class Host(Protocol):
     root_device: torch.device
     dtype: torch.dtype
     parallel: Any
+    date: datetime.date
 
     def build_policy(self, blueprint: Blueprint) -> Policy: ...
 
@@ -54,6 +59,7 @@ class Classifier:
         self._positions = getattr(config, "max_position_embeddings", None) or 1 << 30
         self._source: Source | None = None
         self._sharded: Policy | None = None
+        self._date: datetime.date | None = None
         if config.model_type in FAMILIES and len(labels) == 1:
             with suppress(UserError):
                 self._source = Source(path, key=self._key)
@@ -65,6 +71,13 @@ class Classifier:
             return Blueprint.frozen(source, heads=(SCORE_HEAD,), language=False)
         return None
 
+    def fingerprint(self) -> str:
+        """A hash of its weights' files, wherever they are kept; or on the Hub, its commit."""
+        if not Path(self._path).is_dir():
+            return str(self._config._commit_hash)
+        files = sorted(path for path in Path(self._path).iterdir() if path.suffix in (".safetensors", ".bin"))
+        return hashlib.sha256("".join(map(storage.file_digest, files)).encode()).hexdigest()
+
     def parameters(self) -> int:
         from transformers import AutoModelForSequenceClassification
 
@@ -72,6 +85,7 @@ class Classifier:
             return AutoModelForSequenceClassification.from_config(self._config).num_parameters()
 
     def load(self, host: Host) -> None:
+        self._date = host.date
         if (plan := self.blueprint(host.parallel.tensor, host.parallel.pipeline)) and plan.source.readable:
             self._sharded = host.build_policy(plan)
         else:
@@ -81,7 +95,7 @@ class Classifier:
     def _tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        return AutoTokenizer.from_pretrained(self._path, truncation_side="left")
+        return AutoTokenizer.from_pretrained(self._path, truncation_side="left", trust_remote_code=False)
 
     def load_whole(self, device: torch.device, dtype: torch.dtype) -> None:
         from transformers import AutoModelForSequenceClassification
@@ -95,6 +109,9 @@ class Classifier:
                 f"{self._key}={self._path} is not a trained classifier: it has no {min(report['missing_keys'])}"
             )
         self._model, self._device = model.to(device).eval(), device
+        for name, module in model.named_modules():  # RoBERTa counts its positions from after the padding's
+            if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
+                self._positions = module.num_embeddings - module.padding_idx - 1
 
     def score(self, policy: Policy | None, samples: Sequence[Sample]) -> dict[str, Scores]:
         """Every rank calls it with the same samples, which `policy` spreads over them."""
@@ -111,7 +128,7 @@ class Classifier:
             values = list(spread(self._run, [[rows[number] for number in share] for share in shares]))
         for share, found in zip(shares, values, strict=True):
             if not np.isfinite(found).all():
-                raise UserError(f"{self._key}={self._path} gave a score that is not finite")
+                raise SharedError(f"{self._key}={self._path} gave a score that is not finite")
             for number, score in zip(share, found, strict=True):
                 scores[number] = score
         return {self.name: scores, f"{self.name}/truncated": [float(len(ids) == limit) for ids in rows]}
@@ -119,19 +136,27 @@ class Classifier:
     def _encode(self, samples: Sequence[Sample], limit: int) -> list[list[int]]:
         """A reward model of ours that learned from plain strings is given what it saw then."""
         if self._source and self._source.exported.get("chat") == 0:
-            codec = Codec(self._source)
-            dialogues = [codec.dialogue([_plain(sample, ""), sample.output]) for sample in samples]
+            dialogues = [self._codec.dialogue([_plain(sample, ""), sample.output]) for sample in samples]
             return [[token for span in spans for token in span.ids][-limit:] for spans in dialogues]
-        templated = bool(self._tokenizer.chat_template)
-        texts = [self._templated(sample) if templated else _plain(sample, sample.output) for sample in samples]
-        return self._tokenizer(texts, add_special_tokens=not templated, truncation=True, max_length=limit)["input_ids"]
+        if self._tokenizer.chat_template:
+            return [self._codec.encode(self._templated(sample))[-limit:] for sample in samples]
+        texts = [_plain(sample, sample.output) for sample in samples]
+        return self._tokenizer(texts, truncation=True, max_length=limit)["input_ids"]
+
+    @cached_property
+    def _codec(self) -> Codec:
+        if self._source:
+            return Codec.of(self._source, self._date)
+        tokenizer = self._tokenizer
+        ends = frozenset({tokenizer.eos_token_id or 0})  # an encoder has none, and needs none
+        return Codec(tokenizer, ends, len(tokenizer), f"{self._key}={self._path}", self._date)
 
     def _templated(self, sample: Sample) -> str:
-        prompt = sample.row.prompt or ""
+        """The policy cannot forge a turn for it: markers that a completion spells out stay text."""
+        prompt, template = sample.row.prompt or "", self._codec.template
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return self._tokenizer.apply_chat_template(
-            [*chat, {"role": "assistant", "content": sample.output}], tokenize=False
-        )
+        conversation = template.prepared(Conversation([*chat, {"role": "assistant", "content": sample.output}], ()))
+        return template.render(conversation.turns, conversation, generation_prompt=False)
 
     @torch.no_grad()
     def _run(self, rows: list[list[int]]) -> list[float]:

@@ -6,14 +6,14 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Self
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, redacted
 from nemo_rl.policy import Policy
+from nemo_rl.rewards.arguments import Sample
 from nemo_rl.rewards.classifier import Classifier, Host
-from nemo_rl.rewards.function import Function, NamedFunction, Sample
+from nemo_rl.rewards.function import Call, Function, NamedFunction
 from nemo_rl.settings import Location, Settings
 
 Match = tuple[Sample, Sample]
@@ -29,9 +29,11 @@ _ANSWERS = {"a": 0.0, "b": 1.0, "tie": 0.5}
 
 
 def _url(text: str) -> str:
-    parts = urlsplit(text)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError("write it like http://localhost:8000/v1")
+    """No error quotes it, as it may hold a password."""
+    if set(text) & set("@?#"):
+        raise UserError(f"judge.url is saved with the run, so it may hold no password or query. Use {KEY_VARIABLE}.")
+    if not re.match(r"https?://[^/\s]", text):
+        raise UserError("judge.url must be written like http://localhost:8000/v1")
     return text
 
 
@@ -49,20 +51,18 @@ class JudgeSettings(Settings):
     every: NonNegativeInt | None = None
     """Steps between win rates. By default `run.eval_every`; 0 for only the first and the last."""
     timeout: PositiveFloat = 120
-    """Seconds for one call of a function, or of silence from a server."""
+    """Seconds for one call of a function, of silence from a server, or of waiting when a server asks for that."""
     retries: NonNegativeInt = 3
-    """Of a request that timed out or met a busy server."""
+    """How many times to retry a request after a timeout or a 429 or 5xx response."""
     concurrency: PositiveInt = 4
     """Requests under way at once."""
-    max_tokens: PositiveInt = 16
-    """Of a chat judge's answer. Raise it for a model that reasons first."""
+    max_tokens: PositiveInt | None = None
+    """The most tokens in a chat judge's answer, reasoning included. By default the server decides."""
 
     @model_validator(mode="after")
     def _one_judge(self) -> Self:
         if self.fn and (self.model or self.url):
             raise ValueError("give judge.fn, or else judge.model or judge.url")
-        if self.url and (urlsplit(self.url).username or urlsplit(self.url).query):
-            raise UserError(f"judge.url is saved with the run, so it may hold no key or query. Use {KEY_VARIABLE}.")
         return self
 
     def __bool__(self) -> bool:
@@ -89,9 +89,9 @@ class _FunctionJudge(Judge):
     def compare(self, policy: Policy, matches: Sequence[Match], tokenizer: Any) -> list[Verdict]:
         def one(match: Match) -> Verdict:
             first, second = (sample.output for sample in match)
-            replies = {"first": [first], "second": [second], "completions": [[first, second]]}
+            replies: dict[str, Any] = {"first": [first], "second": [second], "completions": [[first, second]]}
             try:
-                (value,) = self._function.score(match[:1], tokenizer, **replies)[self._function.name]
+                (value,) = Call(self._function, match[:1], tokenizer, **replies).scores()[self._function.name]
             except UserError as error:
                 return str(error)
             return value if value in (0, 0.5, 1) else f"the judge function returned {value}, not 0, 1 or 0.5"
@@ -120,6 +120,7 @@ class _ChatJudge(Judge):
 
     def __init__(self, settings: JudgeSettings) -> None:
         self._settings = settings
+        self._options = {"temperature": 0} | ({"max_tokens": settings.max_tokens} if settings.max_tokens else {})
         self._url = f"{str(settings.url).rstrip('/').removesuffix('/chat/completions')}/chat/completions"
 
     def compare(self, policy: Policy, matches: Sequence[Match], tokenizer: Any) -> list[Verdict]:
@@ -130,13 +131,17 @@ class _ChatJudge(Judge):
         from requests.adapters import HTTPAdapter, Retry
 
         s, unanswered = self._settings, list[str]()
-        retry = Retry(
+
+        class CappedRetry(Retry):
+            def get_retry_after(self, response: Any) -> float | None:
+                return min(super().get_retry_after(response) or 0, s.timeout)
+
+        retry = CappedRetry(
             s.retries,
             allowed_methods=None,
             status_forcelist=(408, 429, 500, 502, 503, 504),
             backoff_factor=0.5,
             backoff_max=30,
-            respect_retry_after_header=False,  # which has no bound
             raise_on_status=False,
         )
 
@@ -144,13 +149,20 @@ class _ChatJudge(Judge):
             # GPUs stand idle meanwhile, so a server that has stopped answering is not asked about every row.
             if len(unanswered) >= 2 * s.concurrency:
                 return unanswered[-1]
+            options = self._options
             try:
-                response = session.post(self._url, json=self._request(match), timeout=s.timeout, allow_redirects=False)
+                request = self._request(match) | options
+                response = session.post(self._url, json=request, timeout=s.timeout, allow_redirects=False)
             except requests.RequestException as error:
                 unanswered.append(f"{self._url} did not answer: {type(error).__name__}")
                 return unanswered[-1]
+            if response.status_code == 400 and (accepted := _without_refused(options, response.text)) != options:
+                self._options = accepted
+                return ask(match)
             if response.status_code != 200:
-                unanswered.append(f"{self._url} answered {response.status_code}: {response.text!r:.200}")
+                # A server that refuses a key may quote it, or a part of it.
+                said = f"check {KEY_VARIABLE}" if response.status_code in (401, 403) else redacted(response.text)
+                unanswered.append(f"{self._url} answered {response.status_code}: {said!r:.200}")
                 return unanswered[-1]
             unanswered.clear()
             return _read(response)
@@ -165,16 +177,24 @@ class _ChatJudge(Judge):
         s, (first, second) = self._settings, match
         case = json.dumps({"request": first.row.prompt, "A": first.output, "B": second.output}, ensure_ascii=False)
         text = f"{_INSTRUCTIONS.format(criterion=s.criterion)}\n\n{case}\n\nWhich reply is better: A, B or tie?"
-        request = {"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": s.max_tokens}
-        return request | ({"model": s.model} if s.model else {})
+        return {"messages": [{"role": "user", "content": text}]} | ({"model": s.model} if s.model else {})
+
+
+def _without_refused(options: dict[str, Any], refusal: str) -> dict[str, Any]:
+    """OpenAI's reasoning models take no temperature, and have another name for the limit on tokens."""
+    kept = {name: value for name, value in options.items() if name == "max_completion_tokens" or name not in refusal}
+    return kept | ({"max_completion_tokens": options["max_tokens"]} if "max_tokens" in options.keys() - kept else {})
 
 
 def _read(response: Any) -> Verdict:
     """The answer must name one choice and no other. A model's reasoning before it is passed over."""
     try:
-        text = response.json()["choices"][0]["message"]["content"].rpartition("</think>")[2].strip()
+        choice = response.json()["choices"][0]
+        if choice.get("finish_reason") == "length":
+            return "the judge's answer was cut off. Raise judge.max_tokens, or the server's own limit."
+        text = redacted(choice["message"]["content"]).rpartition("</think>")[2].strip()
     except (ValueError, LookupError, TypeError, AttributeError):
-        return f"the judge's server sent no chat completion: {response.text!r:.200}"
+        return f"the judge's server sent no chat completion: {redacted(response.text)!r:.200}"
     # "A" before a word is the article, unless the word is "is".
     named = {
         word.lower() for word in re.findall(r"\bA\b(?! (?!is\b|or\b|and\b)\w)|\bB\b|\b[Tt](?:ie|IE)\b|^[ab]$", text)

@@ -1,14 +1,17 @@
 """All of a run's rewards, weighted and summed, with the work spread over the ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import BeforeValidator, PositiveFloat, model_validator
 
 from nemo_rl.policy import Policy
+from nemo_rl.rewards.arguments import Progress, Sample
 from nemo_rl.rewards.classifier import Classifier, Host
-from nemo_rl.rewards.function import Function, NamedFunction, Sample, Scores
+from nemo_rl.rewards.deadline import leaving_no_process
+from nemo_rl.rewards.function import EXTRA, Call, Function, NamedFunction, Scores
 from nemo_rl.settings import Location, Settings, listed
 
 
@@ -59,18 +62,36 @@ class Panel:
         for classifier in self.classifiers:
             classifier.load(host)
 
+    def check(self, columns: Collection[str], training: bool) -> None:
+        """Refuse a function that needs what rows with these columns lack. Training does not call the metric's."""
+        for function in [*self._functions, *([self._metrics] if self._metrics and not training else [])]:
+            function.check(columns)
+
     def score(
-        self, policy: Policy, samples: Sequence[Sample], tokenizer: Any, group_size: int = 1
-    ) -> tuple[Scores, dict[str, Scores]]:
+        self,
+        policy: Policy,
+        samples: Sequence[Sample],
+        tokenizer: Any,
+        group_size: int = 1,
+        progress: Progress = Progress(),  # noqa: B008
+    ) -> tuple[Scores, dict[str, list[Any]]]:
         """Each sample's reward, and its parts. The reward sums the parts that are not None, if there are any."""
 
-        def score_share(groups: np.ndarray) -> dict[str, Scores]:
-            share = samples[groups[0] * group_size : (groups[-1] + 1) * group_size]
-            return {name: x for scorer in self._functions for name, x in scorer.score(share, tokenizer).items()}
+        def score_share(share: Sequence[Sample]) -> dict[str, list[Any]]:
+            with leaving_no_process(), ExitStack() as stack:
+                calls = {}
+                for function in sorted(self._functions, key=lambda x: not x.is_async):  # which then run meanwhile
+                    calls[function] = Call(function, share, tokenizer, progress)
+                    stack.callback(calls[function].cancel)
+                return {name: x for function in self._functions for name, x in calls[function].scores().items()}
 
-        groups = len(samples) // group_size
-        shares = policy.map(score_share, np.array_split(range(groups), min(groups, policy.workers)))
-        parts = {name: [score for share in shares for score in share[name]] for name in shares[0]}
+        groups = np.array_split(range(len(samples) // group_size), min(len(samples) // group_size, policy.workers))
+        shares = [samples[numbers[0] * group_size : (numbers[-1] + 1) * group_size] for numbers in groups]
+        scored = policy.map(score_share, shares) if self._functions else [{} for _ in shares]
+        parts = {
+            name: [x for share, own in zip(shares, scored, strict=True) for x in own.get(name, [None] * len(share))]
+            for name in dict.fromkeys(name for own in scored for name in own)
+        }
         for classifier in self.classifiers:
             parts |= classifier.score(policy, samples)
         totals: Scores = []
@@ -79,13 +100,24 @@ class Panel:
             totals.append(sum(terms) if terms else None)
         return totals, parts
 
-    def measure(self, policy: Policy, samples: Sequence[Sample], tokenizer: Any) -> dict[str, Scores]:
+    def measure(
+        self,
+        policy: Policy,
+        samples: Sequence[Sample],
+        tokenizer: Any,
+        progress: Progress = Progress(),  # noqa: B008
+    ) -> dict[str, Scores]:
         """The metric function sees all samples in one call, so it can compare them."""
-        if (metrics := self._metrics) is None:
-            return {}
-        return policy.map(lambda share: metrics.measure(share, tokenizer), [samples])[0]
+
+        def measure(function: Function) -> dict[str, Scores]:
+            with leaving_no_process():
+                return Call(function, samples, tokenizer, progress).metrics()
+
+        return policy.map(measure, [self._metrics])[0] if self._metrics else {}
 
 
 def means(parts: dict[str, Scores], prefix: str = "") -> dict[str, float]:
-    scored = {name: [x for x in scores if x is not None] for name, scores in parts.items()}
+    scored = {
+        name: [x for x in scores if x is not None] for name, scores in parts.items() if not name.startswith(EXTRA)
+    }
     return {prefix + name: float(np.mean(scores)) for name, scores in scored.items() if scores}

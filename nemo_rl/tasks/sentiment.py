@@ -11,8 +11,8 @@ from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.data.drafts import Answers
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
+from nemo_rl.rewards.arguments import Sample
 from nemo_rl.rewards.classifier import Classifier
-from nemo_rl.rewards.function import Sample
 from nemo_rl.rewards.panel import RewardSettings
 from nemo_rl.tasks import Task
 

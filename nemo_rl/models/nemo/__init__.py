@@ -34,9 +34,9 @@ class Converted:
         self.path = path
         self.folder = storage.cache("models") / _key(path)
         self._work = self.folder.with_name(f".{self.folder.name}.work")
-        if not self.folder.exists():
+        if not self._has_description():
             with self._turn():
-                if not self.folder.exists():
+                if not self._has_description():
                     self._describe()
 
     def write_weights(self) -> None:
@@ -58,7 +58,14 @@ class Converted:
                 storage.sync(self.folder)
 
     def _has_weights(self) -> bool:
-        return any((self.folder / name).exists() for name in _ENTRY_FILES)
+        index = self.folder / INDEX_FILE
+        names = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+        return all((self.folder / name).exists() for name in set(names))
+
+    def _has_description(self) -> bool:
+        """Whatever cleans a cache may delete any of its files."""
+        tokenizer = any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+        return tokenizer and all((self.folder / name).exists() for name in ("config.json", "tokenizer_config.json"))
 
     def _describe(self) -> None:
         staged = storage.scratch(self.folder)

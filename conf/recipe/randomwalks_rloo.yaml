@@ -1,0 +1,2 @@
+# @package _global_
+algorithm: {kl_weight: 0.04}

@@ -1,0 +1,26 @@
+"""How much of what a run learned would survive rounding its master weights to bf16."""
+
+import torch
+
+from nemo_rl.models.checkpoint import WEIGHTS, Checkpoint
+from nemo_rl.models.tensors import TensorFiles
+from nemo_rl.models.weight import Box
+
+_ROWS = 256  # of each tensor, which is enough for a mean
+
+
+def change_kept(checkpoint: Checkpoint, base: TensorFiles) -> float:
+    """One less the squared error that rounding puts into the change from the base model, over that change's square.
+
+    A step at a learning rate of 1e-6 moves a weight by about a hundredth of the gap between two bf16 numbers.
+    """
+    error = change = 0.0
+    for name, (rows, *columns) in base.shapes.items():
+        if WEIGHTS + name in checkpoint.tensors:
+            start, trained = torch.empty(2, min(rows, _ROWS), *columns, dtype=torch.float32, device="cpu")
+            base.fill(Box(name, (0,) * start.dim(), start))
+            checkpoint.tensors.fill(Box(WEIGHTS + name, (0,) * start.dim(), trained))
+            exact, rounded = trained - start, trained.bfloat16().float() - start.bfloat16().float()
+            error += (rounded - exact).double().square().sum().item()
+            change += exact.double().square().sum().item()
+    return max(0.0, 1 - error / change) if change else 1.0
