@@ -18,6 +18,11 @@ def decode(tokens):
     return "".join(tiny.TOKENS[token] for token in tokens if token not in tiny.ENDS)
 
 
+def turn(role, text):
+    """A control token that is spelled in the text stays text, and the tokenizer has no angle brackets."""
+    return [1, *encode(f"{role}\n" + text.replace("<", "").replace(">", "")), tiny.EOS, *encode("\n")]
+
+
 def noise(stream, position, lane):
     """Exponential noise from SplitMix64, in Python's integers."""
     x = (stream + ((position << 20) + lane) * 0x9E3779B97F4A7C15) % 2**64
@@ -167,11 +172,10 @@ class Online:
             rewards = tiny.vowels(list(map(decode, replies)))
             if path := self.case.get("reward", {}).get("model"):
                 judge = AutoModelForSequenceClassification.from_pretrained(path)
-                texts = [
-                    f"<s><turn>u\n{decode(p)}</s>\n<turn>a\n{decode(x)}</s>\n"
-                    for p, x in zip(prompts, replies, strict=True)
+                chats = [
+                    [0, *turn("u", decode(p)), *turn("a", decode(x))] for p, x in zip(prompts, replies, strict=True)
                 ]
-                scores = [judge(**tiny.tokenizer()(text, return_tensors="pt")).logits.item() for text in texts]
+                scores = [judge(torch.tensor([chat])).logits.item() for chat in chats]
                 rewards = list(np.add(rewards, scores))
             episodes = [
                 {"prompt": p, "reply": x, "reward": r} for p, x, r in zip(prompts, replies, rewards, strict=True)

@@ -145,4 +145,4 @@ def test_the_export_stops_at_the_ids_and_strings_that_ended_rollouts(models):
         algorithm.generate(tiny.prompts(), temperature=0, max_new_tokens=30, skip_special_tokens=True),
         strict=True,
     ):
-        assert generate(prompt)[0]["generated_text"].rstrip("aey6789") == want
+        assert generate(prompt, tokenizer=generate.tokenizer)[0]["generated_text"].rstrip("aey6789") == want

@@ -79,10 +79,19 @@ def test_ppo_learns_the_same_with_a_constant_added_to_every_reward(models):
     torch.testing.assert_close(jobs.saved(Path("shifted"), 3), jobs.saved(Path("plain"), 3), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("name", "steps", "reached"), [("grpo", 3, 3), ("grpo", 99, 7), ("ppo", 3, 3)])
-def test_a_run_with_no_signal_says_so_at_once_and_fails(name, steps, reached, models, capsys):
+def flat_job(models, name, steps):
     job = case("rloo", models, name=name, train=tiny.prompts(32), batch={"size": 32}, trainer={"max_steps": steps})
-    job |= {"algorithm": {"group_size": 2}, "report": True, "reward_fn": lambda outputs: [1] * len(outputs)}
+    return job | {"algorithm": {"group_size": 2}, "report": True, "reward_fn": lambda outputs: [1] * len(outputs)}
+
+
+def test_a_short_run_with_no_signal_says_so(models, capsys):
+    jobs.fit(flat_job(models, "grpo", 3), RUN)
+    assert "had no signal" in capsys.readouterr().out and "had no signal" in (RUN / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("name", "steps", "reached"), [("grpo", 8, 7), ("ppo", 99, 7)])
+def test_a_run_with_no_signal_says_so_at_once_and_stops_after_256_prompts(name, steps, reached, models, capsys):
+    job = flat_job(models, name, steps)
     with pytest.raises(UserError, match="had no signal to learn from"):
         jobs.fit(job, RUN)
     assert "got the same reward at step 1" in capsys.readouterr().out
@@ -120,7 +129,7 @@ def test_divergence_keeps_the_last_good_checkpoint_and_the_advice_can_be_followe
 
 
 def test_a_loss_that_rises_far_is_named_in_the_report(models, capsys):
-    cli.main(command(models, "sft", "optim.lr=0.15", "trainer.max_steps=4", "optim.schedule=constant"))
+    cli.main(command(models, "sft", "optim.lr=0.3", "trainer.max_steps=8", "optim.schedule=constant"))
     assert "may have diverged" in capsys.readouterr().out and "may have diverged" in (RUN / "report.html").read_text()
 
 

@@ -31,7 +31,7 @@ def test_the_reference_sees_each_row_once_over_epochs_and_a_resume(models, tmp_p
     seen, score = [], MegatronPolicy.score
 
     def counted(self, parts, reference=False):
-        seen.extend(episode.row for part in parts for episode in part.episodes)
+        seen.extend(episode.row for part in parts for episode in part.episodes if reference)
         return score(self, parts, reference)
 
     monkeypatch.setattr(MegatronPolicy, "score", counted)

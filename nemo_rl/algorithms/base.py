@@ -150,7 +150,7 @@ class Algorithm(LightningModule):
         """Refuse settings that can evaluate but not train."""
 
     def check_learned(self) -> None:
-        """At the end of a run, refuse to export a model that had nothing to learn from."""
+        """At the end of a run, say so if it had nothing to learn from."""
 
     def heads(self) -> tuple[Head, ...]:
         return ()

@@ -93,20 +93,24 @@ class OnlineAlgorithm(Algorithm):
         if sum(map(len, groups)) > 1:
             self.warn("flat", f"{self._flat_rewards} at step {self.step}, so that step had nothing to learn from")
         if state["flat_groups"] >= _MAX_FLAT_GROUPS:
-            self.check_learned()
+            raise SharedError(self._no_signal)
 
     @property
     def _flat_rewards(self) -> str:
         within = "the completions of each prompt" if self.compares_within_groups else "all completions"
         return f"{within} got the same reward"
 
+    @property
+    def _no_signal(self) -> str:
+        return (
+            f"the run had no signal to learn from: on all its {self.state['flat_groups']} prompts, "
+            f"{self._flat_rewards}. Check the reward on the samples in completions/. If they are cut short, raise "
+            "generation.max_new_tokens, and if they are all alike, generation.temperature."
+        )
+
     def check_learned(self) -> None:
-        if not self.state["had_signal"]:
-            raise SharedError(
-                f"the run had no signal to learn from: on all its {self.state['flat_groups']} prompts, "
-                f"{self._flat_rewards}. Check the reward on the samples in completions/. If they are cut short, raise "
-                "generation.max_new_tokens, and if they are all alike, generation.temperature."
-            )
+        if self.state["flat_groups"] and not self.state["had_signal"]:
+            self.warn("no signal", self._no_signal)
 
     def experience(self, episodes: Sequence[Episode]) -> Batch:
         # In a lone update the policy is still the one that sampled, so its own output serves as the old one.

@@ -268,7 +268,7 @@ class Supervisor(Callback):
         folder, page = self._host.folder, self._host.folder.path / "report.html"
         if (folder.read_record() or {}).get("error") or not self._finished or not page.exists():
             try:
-                folder.amend_record(error=None)
+                folder.amend_record(error=None, warnings=self._warnings)
                 write_page([folder.path], page)
             except Exception as error:  # the run itself is whole
                 console.say(f"warning: no report was written: {error}")
