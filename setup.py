@@ -21,10 +21,11 @@ setup(
     package_dir={"nemo_rl": "nemo_rl", "nemo_rl.conf": "conf"},
     package_data={"": ["*.yaml", "*.jinja"]},
     install_requires=[
-        "torch>=2.8",  # for products of bf16 matrices with an fp32 result
-        "megatron-core>=0.16.1",
+        # Each upper bound is on a library whose private parts we touch, and is raised once the tests pass with it.
+        "torch>=2.8,<2.15",  # 2.8 has matmuls of bf16 matrices with an fp32 result
+        "megatron-core>=0.16.1,<0.22",
         "nemo_toolkit>=3.0",
-        "pytorch-lightning>=2.6,!=2.6.2,!=2.6.3",  # those two were reported compromised
+        "pytorch-lightning>=2.6,<2.7,!=2.6.2,!=2.6.3",  # those two were reported compromised
         "hydra-core>=1.3",
         "omegaconf>=2.3",
         "transformers>=5.22.2,<6",  # earlier ones lose the spaces of some byte-level tokenizers
@@ -57,6 +58,7 @@ setup(
             "pytest-timeout",
             "pytest-xdist",
             "peft",
+            "triton>=3.4,<3.10",
             "trl~=1.21.0",
             "selenium",
             "wandb",

@@ -9,7 +9,9 @@ from shapes import DTYPES
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from workloads import Job, append_rows, step_rows
 
-Generate = Callable[[list[str], int, float], list[str]]  # prompts, max_new_tokens, temperature -> replies without EOS
+Generate = Callable[
+    [list[str], int, float], list[str]
+]  # prompts, max_new_tokens, temperature -> completions without EOS
 
 
 def ours(job: Job, run: Path) -> Generate:
@@ -47,9 +49,9 @@ def theirs(job: Job, run: Path) -> Generate:
 def main(job: Job, side: str, run: Path) -> None:
     work, generate = job.work, (theirs if side == "peer" else ours)(job, run)
     for step in range(1, work.steps + 2):
-        prompts = [row["prompt"] for row in step_rows(work, step) for _ in range(work.replies)]
-        replies = generate(prompts, 4, 0) if step == 1 else generate(prompts, work.max_new_tokens, 1)
-        lengths = [min(len(reply.split()) + 1, work.max_new_tokens) for reply in replies]
-        greedy = {"greedy": [reply.split() for reply in replies]} if step == 1 else {}
+        prompts = [row["prompt"] for row in step_rows(work, step) for _ in range(work.completions)]
+        completions = generate(prompts, 4, 0) if step == 1 else generate(prompts, work.max_new_tokens, 1)
+        lengths = [min(len(completion.split()) + 1, work.max_new_tokens) for completion in completions]
+        greedy = {"greedy": [completion.split() for completion in completions]} if step == 1 else {}
         append_rows(run / "metrics.jsonl", [{"step": step, "lengths": lengths, **greedy}])
     signal.pause()  # the peak memory is read from a living process

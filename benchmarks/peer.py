@@ -93,7 +93,7 @@ def _alternate(completions: list[str], **_: Any) -> list[float]:
 
 def _arguments(job: Job, run: Path, steps: int) -> dict[str, Any]:
     work = job.work
-    rows = len(work.prompts) * (work.replies or 1)
+    rows = len(work.prompts) * (work.completions or 1)
     shared = {
         "output_dir": run,
         "max_steps": steps,
@@ -116,7 +116,7 @@ def _arguments(job: Job, run: Path, steps: int) -> dict[str, Any]:
     if work.algorithm != "orpo":
         shared["pad_to_multiple_of"] = None  # by default 128, so that shapes recur; here every step has the same
     if work.algorithm == "grpo":  # the rewards are standardised already; TRL would divide by the sample deviation
-        sampling = {"num_generations": work.replies, "max_completion_length": work.max_new_tokens}
+        sampling = {"num_generations": work.completions, "max_completion_length": work.max_new_tokens}
         return shared | sampling | {"beta": 0.0, "scale_rewards": "none", "shuffle_dataset": False}
     own = {"sft": {"padding_free": work.padding_free}, "gkd": {"lmbda": 0.0}}.get(work.algorithm, {})
     beta = {"beta": work.settings["beta"]} if "beta" in work.settings else {}

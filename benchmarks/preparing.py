@@ -18,7 +18,7 @@ _WORDS = re.findall(r"\S+", " ".join(topics.values()))  # Python's own manual, a
 _MARKERS = ["<|im_end|>", "<|im_start|>"]
 
 
-def make_model(folder: Path) -> Path:
+def make_model(folder: Path, **changes: int) -> Path:
     """A tiny model with a byte-level tokenizer and Qwen2.5's chat template, which TRL ships."""
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -28,7 +28,7 @@ def make_model(folder: Path) -> Path:
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=_MARKERS[0], pad_token=_MARKERS[1])
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
-    config = shapes.config("tiny-llama")
+    config = shapes.config("tiny-llama", **changes)
     config.vocab_size = len(tokenizer)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
@@ -56,14 +56,14 @@ def main(side: str, model: Path, data: Path, processes: int, run: Path) -> None:
     AutoTokenizer.from_pretrained(model)  # transformers imports most of itself on first use
     loaded = AutoModelForCausalLM.from_pretrained(model)
     if side == "ours":
-        from nemo_rl.data.codec import Codec
+        from nemo_rl.data.encoder import ChatEncoder
         from nemo_rl.data.files import Records
         from nemo_rl.data.rows import Reader
         from nemo_rl.data.store import prepare
-        from nemo_rl.models.source import Source
+        from nemo_rl.models.pretrained import PretrainedModel
 
         began = time.perf_counter()
-        reader = Reader(Codec.of(Source(str(model))), answers="plain")
+        reader = Reader(ChatEncoder.of(PretrainedModel(str(model))), answers="plain")
         rows = len(prepare(Records("data.train", [str(data)]), reader, processes))
     else:
         from trl import SFTConfig, SFTTrainer

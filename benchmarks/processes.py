@@ -44,9 +44,9 @@ def settings(job: Job) -> list[str]:
         "trainer.accelerator": "cpu" if job.device == "cpu" else "gpu",
         "trainer.devices": 1,
     }
-    if work.replies:
+    if work.completions:
         values |= {
-            "algorithm.group_size": work.replies,
+            "algorithm.group_size": work.completions,
             "reward.fn": f"{HERE}/reward.py:alternate",
             "generation.max_new_tokens": work.max_new_tokens,
             "generation.eval.max_new_tokens": 1,

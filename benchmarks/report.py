@@ -76,7 +76,7 @@ def _agreement(name: str, f: dict, device: str) -> dict:
             checks += [math.isclose(side[key], peer[key], rel_tol=tolerance, abs_tol=tolerance / 10) for side in mine]
     if mine and "greedy" in peer:
         checks = [a == b for side in mine for a, b in zip(side["greedy"], peer["greedy"], strict=True)]
-        row["First loss, ours / peer"] = f"{statistics.mean(checks):.0%} of greedy replies equal"
+        row["First loss, ours / peer"] = f"{statistics.mean(checks):.0%} of greedy completions equal"
     return row | {"Agree": "not compared" if not checks else "yes" if all(checks) else "NO"}
 
 

@@ -5,7 +5,7 @@ import os
 
 
 def alternate(completion_ids: list[list[int]], stage: list[int], scored: list[bool]) -> list[float | None]:
-    """1 and -1 in turn, so standardised already. It records the replies, for the floor and for the peer to replay."""
+    """1 and -1 in turn, so standardised already. It records the completions, for the floor and the peer."""
     if path := os.environ.get("BENCHMARK_REPLIES"):
         with open(path, "a") as file:
             file.write(json.dumps({"step": stage[0], "replies": completion_ids}) + "\n")

@@ -83,11 +83,29 @@ def data(bench: Bench) -> Iterator[dict]:
 
 
 def ranks(bench: Bench) -> Iterator[dict]:
-    for size, on_cpu, rows, replies in (("small", "llama-quarter", 16, 64), ("large", "llama-half", 32, 256)):
+    for size, on_cpu, rows, completions in (("small", "llama-quarter", 16, 64), ("large", "llama-half", 32, 256)):
         shape = on_cpu if bench.device == "cpu" else "llama-1b"
         training = bench.job(f"{size}-sft", Workload(shape, "sft", [1] * rows, spread(15, 127, rows), steps=3))
-        decoding = bench.job(f"{size}-decode", Workload(shape, "decode", spread(8, 24, replies), (), 1, 32, 1 / 32))
+        decoding = bench.job(f"{size}-decode", Workload(shape, "decode", spread(8, 24, completions), (), 1, 32, 1 / 32))
         yield from ({"Work": size} | row for row in _layouts(training, decoding))
+
+
+def cluster(bench: Bench) -> Iterator[dict]:
+    """The host's part of a GRPO step, on one rank of a simulated world."""
+    for world, completions in ((64, 1024), (512, 8192)):
+        run = bench.home / f"cluster-{world}"
+        command = script("cluster", world, completions, 80 if bench.smoke else 8000, run=run)
+        line = watch(command, run, lambda _: True)[0]
+        yield {
+            "Ranks": world,
+            "Completions": f"{completions:,}",
+            "Mean tokens": f"{line['mean_length']:,.0f}",
+            "Host, s": line["seconds"],
+            "Peak, GiB": line["peak"],
+            "Decoded here": line["decoded"],
+            "Received, MB": line["received"] / 1e6,
+            "Received / payload": line["received"] / line["payload"],
+        }
 
 
 def _layouts(training: Job, decoding: Job) -> Iterator[dict]:
@@ -174,5 +192,6 @@ def operators(bench: Bench) -> Iterator[dict]:
 
 
 SECTIONS = {
-    section.__name__.replace("_", "-"): section for section in (ilql_sft, data, ranks, scale, startup, walks, operators)
+    section.__name__.replace("_", "-"): section
+    for section in (ilql_sft, data, ranks, cluster, scale, startup, walks, operators)
 }

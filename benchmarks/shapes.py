@@ -48,7 +48,7 @@ SHAPES = {
 
 
 def config(shape: str, **changes: int) -> PretrainedConfig:
-    return AutoConfig.for_model(**SHAPES[shape], bos_token_id=0, eos_token_id=0, **changes)
+    return AutoConfig.for_model(**SHAPES[shape] | changes, bos_token_id=0, eos_token_id=0)
 
 
 def build(shape: str, home: Path, device: str, seed: int = 0, classifier: bool = False) -> Path:
@@ -68,7 +68,7 @@ def build(shape: str, home: Path, device: str, seed: int = 0, classifier: bool =
 
 
 def derive(base: Path, folder: Path, eos_share: float) -> Path:
-    """`base`, with a share of its vocabulary ending a reply. A random model's replies then have uneven lengths."""
+    """`base`, with a fraction of its vocabulary as EOS, so that a random model's completions have uneven lengths."""
     folder.mkdir(parents=True)
     for file in base.iterdir():
         if file.name != "generation_config.json":

@@ -24,7 +24,7 @@ class Workload:
     algorithm: str  # or "decode"
     prompts: Sequence[int]  # the tokens of each in a step
     answers: Sequence[int] = ()  # with EOS; one for each prompt, or two
-    replies: int = 0  # sampled for each prompt
+    completions: int = 0  # sampled for each prompt
     max_new_tokens: int = 0
     eos_share: float = 0
     steps: int = 2  # of full size, after a short one. The first grows the heap, and is not timed
@@ -40,8 +40,10 @@ class Workload:
         def span(lengths: Sequence[int]) -> str:
             return f"{len(lengths)} x " + "-".join(map(str, sorted({min(lengths), max(lengths)})))
 
-        sampled = f"{len(self.prompts) * self.replies} x {'up to ' * bool(self.eos_share)}{self.max_new_tokens}"
-        return f"{self.shape}, prompts {span(self.prompts)}, replies {span(self.answers) if self.answers else sampled}"
+        sampled = f"{len(self.prompts) * self.completions} x {'up to ' * bool(self.eos_share)}{self.max_new_tokens}"
+        return (
+            f"{self.shape}, prompts {span(self.prompts)}, completions {span(self.answers) if self.answers else sampled}"
+        )
 
     def shrunk(self) -> "Workload":
         prompts, answers = ([min(n, 2 + n // 8) for n in lengths] for lengths in (self.prompts, self.answers))
@@ -115,7 +117,7 @@ def step_rows(work: Workload, step: int) -> list[dict]:
     rows = []
     for number, length in enumerate(work.prompts):
         row: dict = {"prompt": shapes.text(rng, length)}
-        if work.replies:  # for the same reason, PPO's first step trains on two of its replies
+        if work.completions:  # for the same reason, PPO's first step trains on two of its completions
             row |= {"stage": step, "scored": step > 1 or number < 2 or work.algorithm != "ppo"}
         elif work.algorithm in PAIRED:
             row |= {"chosen": next(answers), "rejected": next(answers)}

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
-from nemo_rl.config import ALGORITHMS, Config, algorithm_class
+from nemo_rl.cli.config import ALGORITHMS, Config, algorithm_class
 from nemo_rl.settings import Settings, flatten, merge
 
 

@@ -12,7 +12,7 @@ _HOMES = {
     "OnlineAlgorithm": "algorithms.online",
     "Referenced": "algorithms.preference",
     "Settings": "settings",
-    "Head": "policy",
+    "Head": "models.spec",
     "ILQL": "algorithms.ilql",
     "PPO": "algorithms.ppo",
     "GRPO": "algorithms.grpo",
@@ -27,10 +27,10 @@ _HOMES = {
     "ORPO": "algorithms.orpo",
     "KTO": "algorithms.kto",
     "GKD": "algorithms.gkd",
-    "LogCompletions": "lightning.callbacks",
-    "WinRate": "lightning.callbacks",
-    "DataModule": "lightning.datamodule",
-    "MegatronStrategy": "lightning.strategy",
+    "LogCompletions": "run.callbacks",
+    "WinRate": "run.callbacks",
+    "DataModule": "run.datamodule",
+    "MegatronStrategy": "run.strategy",
     "UserError": "errors",
 }
 __all__ = list(_HOMES)

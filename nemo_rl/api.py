@@ -1,15 +1,14 @@
-"""From settings to a finished run. The command line and `nemo_rl.train` both come here."""
+"""`nemo_rl.train`: a whole run in one call, with the arguments of trlx's."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nemo_rl.algorithms.base import Algorithm
-from nemo_rl.config import written_out
+from nemo_rl.cli.config import written_out
+from nemo_rl.cli.job import GivenRows, run
 from nemo_rl.errors import UserError
-from nemo_rl.job import Job, Records
-from nemo_rl.lightning.stored import resumed
-from nemo_rl.models.checkpoint import Checkpoint
+from nemo_rl.run.stored import resumed
 from nemo_rl.settings import merge
 
 
@@ -18,8 +17,8 @@ def train(
     *,
     samples: Sequence[Any] | None = None,
     rewards: Sequence[float] | None = None,
-    prompts: Records = None,
-    eval_prompts: Records = None,
+    prompts: GivenRows = None,
+    eval_prompts: GivenRows = None,
     reward_fn: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
     metric_fn: Callable[..., Any] | None = None,
     **settings: Any,
@@ -48,25 +47,3 @@ def train(
 
 def _columns(sample: Any) -> Mapping[str, Any]:
     return sample if isinstance(sample, Mapping) else {"text" if isinstance(sample, str) else "messages": sample}
-
-
-def run(
-    values: Mapping[str, Any], records: Records = None, held_out: Records = None, checkpoint: Checkpoint | None = None
-) -> Algorithm:
-    """Train; or with `trainer.max_steps=0`, evaluate the model or a `checkpoint` of it."""
-    job = Job(values)
-    config, trainer, data = job.config, job.trainer(), job.data(records, held_out)
-    task = job.task if config.trainer.max_steps != 0 and not data.has_training_rows else None
-    if config.trainer.max_steps != 0:
-        if not (data.has_training_rows or task):
-            raise UserError("data.train is required: add data.train=FILE, or choose a task")
-        job.algorithm.check_training()
-    records = task.sample(job.kind.answers) if task else None
-    host: Any = trainer.strategy
-    host.checkpoint = checkpoint
-    with host.running(job.kind.__name__.lower()):
-        job.take_task_models(host)
-        if task and not records and host.is_global_zero:  # the rank that reads the data
-            records = task.generate(host.folder.path / "task", job.algorithm, host.root_device)
-        trainer.fit(job.algorithm, job.data(records, held_out) if task else data)
-    return job.algorithm

@@ -15,7 +15,7 @@ from tqdm import tqdm
 _CELL_CHARACTERS = 240
 
 
-def speaking() -> bool:
+def is_rank_zero() -> bool:
     from nemo.utils.get_rank import is_global_rank_zero
 
     return is_global_rank_zero()
@@ -40,9 +40,9 @@ def calm() -> None:
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"(torch|contextlib|copyreg)")
     warnings.filterwarnings("ignore", message=r"barrier\(\): using the device")
     hide_bars()
-    if speaking() and sys.stderr.isatty():
+    if is_rank_zero() and sys.stderr.isatty():
         huggingface_hub.utils.enable_progress_bars()
-    if not speaking():
+    if not is_rank_zero():
         warnings.simplefilter("ignore")
         logging.disable(logging.WARNING)
 
@@ -59,14 +59,14 @@ def hushed(library: str) -> Iterator[None]:
 
 
 def say(text: str) -> None:
-    if speaking():
+    if is_rank_zero():
         encoding = sys.stdout.encoding or "utf-8"  # a job's locale may not have every character of its data
         tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
 
 
 def show_table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
-    if not speaking():
+    if not is_rank_zero():
         return
     table = Table(*rows[0], title=Text(title), title_justify="left", min_width=len(title))
     for row in rows:

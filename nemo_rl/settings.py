@@ -34,8 +34,10 @@ class Settings(BaseModel):
     )
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any] | None, prefix: str = "") -> Self:
-        """Validate `values`, which the user knows under the dotted key `prefix`."""
+    def parse(cls, values: Mapping[str, Any] | Self | None, prefix: str = "") -> Self:
+        """Validate `values`, which the user knows under the dotted key `prefix`. Valid settings pass as they are."""
+        if isinstance(values, cls):
+            return values
         try:
             return cls.model_validate(values or {})
         except ValidationError as error:

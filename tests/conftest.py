@@ -11,6 +11,9 @@ os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 import tiny  # noqa: E402
 import torch  # noqa: E402
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -45,8 +48,20 @@ def models(tmp_path_factory):
 
 @pytest.fixture
 def elsewhere(tmp_path, monkeypatch):
-    from nemo_rl.lightning import signals
+    from nemo_rl.launch import signals
 
     monkeypatch.chdir(tmp_path)
     with signals.listening():  # puts back the handlers that `cli.main` replaces
         yield
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Gives the CPU the back end of a GPU."""
+    if torch.cuda.is_available():
+        pytest.skip("the GPU itself is tested")
+    from interpreted import InterpretedKernels
+
+    kernels = InterpretedKernels(torch.device("cpu"))
+    monkeypatch.setattr("nemo_rl.engine.kernels.on", lambda device: kernels)
+    return kernels

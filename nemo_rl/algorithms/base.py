@@ -4,6 +4,7 @@ A step is one Lightning batch: episodes, `make_experience`, `prepare`, and then 
 which is one optimizer step on `loss`.
 """
 
+import copy
 import datetime
 import math
 from collections import defaultdict
@@ -12,7 +13,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -20,34 +21,32 @@ from pytorch_lightning import LightningModule
 from torch import Tensor
 
 from nemo_rl import console
-from nemo_rl.batch import Batch, Episode
-from nemo_rl.data.codec import Codec
 from nemo_rl.data.drafts import Answers
+from nemo_rl.data.encoder import ChatEncoder
 from nemo_rl.data.messages import Chat
 from nemo_rl.data.rows import Reader, Row
-from nemo_rl.data.store import Facts
+from nemo_rl.data.store import TrainingData
 from nemo_rl.data.text import numbered
 from nemo_rl.errors import SharedError, UserError
-from nemo_rl.experience import DecodingSettings, GenerationSettings, Rollouts, make_experience
+from nemo_rl.models.optim import OptimSettings
+from nemo_rl.models.pretrained import PretrainedModel
 from nemo_rl.models.settings import ModelSettings
-from nemo_rl.models.source import Source
-from nemo_rl.policy import Blueprint, Head, OptimSettings, Output, Policy, Steer
-from nemo_rl.rewards.arguments import Progress
-from nemo_rl.rewards.function import EXTRA
-from nemo_rl.rewards.panel import Panel, RewardSettings, means
+from nemo_rl.models.spec import Head, ModelSpec
+from nemo_rl.rollout.experience import make_experience
+from nemo_rl.rollout.rewards.manager import RewardManager, RewardSettings
+from nemo_rl.rollout.settings import DecodingSettings, GenerationSettings
+from nemo_rl.rollout.source import RolloutSource
 from nemo_rl.settings import Settings, flatten, merge
+from nemo_rl.types.batch import Batch
+from nemo_rl.types.context import ORDER_STREAM, RunContext
+from nemo_rl.types.episode import Episode
+from nemo_rl.types.policy import Output, Policy
+from nemo_rl.types.sampler import Steer
 
 Group = Mapping[str, Any]
 
-# Each use of randomness has its own stream, keyed by the seed, this number and the step.
-ROLLOUT_STREAM, EVALUATION_STREAM, ORDER_STREAM, DATA_STREAM, CHOICE_STREAM = range(5)
 _MAX_BAD_STEPS = 3
-
-
-class Judged(NamedTuple):
-    rewards: list[float | None]  # of each rollout
-    metrics: dict[str, float]  # of them all
-    columns: dict[str, list[Any]]  # that reward functions logged for each
+_KEPT_EPISODES = 4
 
 
 class _Step(torch.optim.Optimizer):
@@ -73,32 +72,34 @@ class Algorithm(LightningModule):
 
     def __init__(
         self,
-        model: str | PathLike[str] | Group,
+        model: str | PathLike[str] | Group | ModelSettings,
         *,
         reward_fn: Callable[..., Any] | Sequence[Any] | None = None,
         metric_fn: Callable[..., Any] | None = None,
-        reward: Group | None = None,
-        optim: Group | None = None,
-        generation: Group | None = None,
+        reward: Group | RewardSettings | None = None,
+        optim: Group | OptimSettings | None = None,
+        generation: Group | GenerationSettings | None = None,
         **settings: Any,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
         functions = {name: fn for name, fn in (("fn", reward_fn), ("metric_fn", metric_fn)) if fn}
         self._given = {
-            "model": model if isinstance(model, Mapping) else {"path": model},
+            "model": model if isinstance(model, Mapping | ModelSettings) else {"path": model},
             "optim": optim or {},
             "generation": generation or {},
-            "reward": {**(reward or {}), **functions},
+            "reward": dict(reward or {}) | functions if functions else reward or {},
             "algorithm": settings,
         }
         self.policies: dict[str, Policy] = {}
         self.state: dict[str, Any] = {"bad_steps": 0, "warnings": {}}  # what a checkpoint keeps besides tensors
         self.memo: dict[str, Tensor] = {}  # host tensors that it keeps too, the same on every rank
         self.metrics: dict[str, float] = {}  # of the step in progress
-        self.latest_episodes: Sequence[Episode] = ()  # that it was trained on
-        self.changed_weights = False  # whether the step in progress may have, so that it must end before a save
-        self.date: datetime.date | None = None  # the run's, for chat templates
+        self.latest_episodes: Sequence[Episode] = ()  # a few of those that it was last trained on
+        self._state_before_step: dict[str, Any] | None = None  # while a step is in progress
+        self._changed_weights = False  # whether that step may have
+        self._date: datetime.date | None = None
+        self._run: RunContext | None = None
         self._read_settings(self._given)
 
     def inherit(self, stored: Group) -> None:
@@ -113,12 +114,12 @@ class Algorithm(LightningModule):
         self.optim = OptimSettings.parse(groups["optim"], "optim")
         self._generation = GenerationSettings.parse(groups["generation"], "generation")
         self.reward = RewardSettings.parse(groups["reward"], "reward")
-        self.source = Source(model.path, model.chat_template, unsteered=self.steer is not None)
-        exported = {name: x for name, x in self.source.head_settings.items() if name in self.head_settings}
+        self.pretrained = PretrainedModel(model.path, model.chat_template, unsteered=self.steer is not None)
+        exported = {name: x for name, x in self.pretrained.head_settings.items() if name in self.head_settings}
         self.settings: Any = self.Settings.parse(exported | dict(groups["algorithm"]), "algorithm")
-        self.panel = Panel(self.reward)
-        self.generation = self._generation.within(self.source.architecture.context)
-        vars(self).pop("codec", None)
+        self.reward_manager = RewardManager(self.reward)
+        self.generation = self._generation.within(self.pretrained.architecture.context)
+        vars(self).pop("encoder", None)
 
     @classmethod
     def defaults_for(cls, lora: bool) -> Group:
@@ -128,7 +129,7 @@ class Algorithm(LightningModule):
 
     def limit_rows(self, max_length: int | None) -> int:
         """Fit the default length of a completion to `data.max_length`. Gives the most tokens that a row may have."""
-        limit = min(max_length or self.context, self.context)
+        limit = min(max_length or self.context_length, self.context_length)
         self.generation = self._generation.within(limit)
         return limit
 
@@ -139,12 +140,12 @@ class Algorithm(LightningModule):
             console.say(f"warning: {text}")
 
     @cached_property
-    def codec(self) -> Codec:
-        return Codec.of(self.source, self.date)
+    def encoder(self) -> ChatEncoder:
+        return ChatEncoder.of(self.pretrained, self._date)
 
     def check_layout(self, tensor: int, pipeline: int) -> None:
-        for plan in self.blueprints().values():
-            plan.check(tensor, pipeline)
+        for spec in self.model_specs().values():
+            spec.check(tensor, pipeline)
 
     def check_training(self) -> None:
         """Refuse settings that can evaluate but not train."""
@@ -155,20 +156,20 @@ class Algorithm(LightningModule):
     def heads(self) -> tuple[Head, ...]:
         return ()
 
-    def blueprint(self) -> Blueprint:
-        return Blueprint(self.source, self.model_settings, self.optim, self.heads())
+    def model_spec(self) -> ModelSpec:
+        return ModelSpec(self.pretrained, self.model_settings, self.optim, self.heads())
 
-    def blueprints(self) -> dict[str, Blueprint]:
-        return {"policy": self.blueprint()}
+    def model_specs(self) -> dict[str, ModelSpec]:
+        return {"policy": self.model_spec()}
 
     @property
     def samples(self) -> bool:
-        """Whether training needs the model's own replies."""
+        """Whether training needs the model's own completions."""
         return not self.answers
 
     def reader(self) -> Reader:
         """For the training rows."""
-        return Reader(self.codec, self.samples, self.answers, reply_length=self.generation.max_new_tokens)
+        return Reader(self.encoder, self.samples, self.answers, max_new_tokens=self.generation.max_new_tokens)
 
     def identity(self) -> dict[str, Any]:
         """Its settings that a resume may not change."""
@@ -192,7 +193,7 @@ class Algorithm(LightningModule):
         return batch
 
     def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
-        """A micro-batch's share of the loss and of each metric. Use only the batch's own means."""
+        """The loss and the metrics of a micro-batch. Use only the batch's own means, which add up over an update."""
         raise NotImplementedError
 
     def update(self, batch: Batch, lr: float) -> dict[str, float]:
@@ -204,7 +205,11 @@ class Algorithm(LightningModule):
 
     def head_lr(self) -> float | None:
         peak = self.peak_head_lr()
-        return None if peak is None else self.optim.model_copy(update={"lr": peak}).rate(self.step, self.host.steps)
+        return (
+            None
+            if peak is None
+            else self.optim.model_copy(update={"lr": peak}).learning_rate(self.step, self.run.steps)
+        )
 
     def after_updates(self) -> None:
         """Called at the end of each step that updated the policy."""
@@ -222,27 +227,27 @@ class Algorithm(LightningModule):
     def policy(self) -> Policy:
         return self.policies["policy"]
 
-    @property
-    def host(self) -> Any:
-        """The `MegatronStrategy`, which builds policies and knows the run's seed and length."""
-        return self.trainer.strategy
+    def fix_date(self, date: datetime.date | None) -> None:
+        """The date that chat templates print as today's. It is needed before the data is read."""
+        self._date = date
+        vars(self).pop("encoder", None)
+
+    def join(self, run: RunContext, data: TrainingData) -> None:
+        """The strategy calls this once the ranks are up and the data is read, before Lightning's `setup`."""
+        if self.policies:
+            raise UserError("this module has been fitted. Make a new one; with the same run.dir it resumes.")
+        self._run, self.data = run, data
 
     @property
-    def data(self) -> Facts:
-        return self._datamodule.facts
+    def run(self) -> RunContext:
+        if self._run is None:
+            raise UserError(f"{type(self).__name__} needs Trainer(strategy=nemo_rl.MegatronStrategy(...))")
+        return self._run
 
     @property
-    def _datamodule(self) -> Any:
-        return self.trainer.datamodule  # type: ignore[attr-defined]
-
-    def training_sample(self, count: int) -> list[Row]:
-        """At most `count` training rows, the same at every call and on every rank."""
-        return self._datamodule.sample(count)
-
-    @property
-    def context(self) -> int:
+    def context_length(self) -> int:
         """The most tokens that a row may have."""
-        return self.source.architecture.context
+        return self.pretrained.architecture.context
 
     @property
     def step(self) -> int:
@@ -250,30 +255,36 @@ class Algorithm(LightningModule):
         return self.trainer.global_step + 1
 
     def configure_model(self) -> None:
-        if not hasattr(self.host, "build_policy"):
-            raise UserError(f"{type(self).__name__} needs Trainer(strategy=nemo_rl.MegatronStrategy(...))")
-        if self.policies:
-            raise UserError("this module has been fitted. Make a new one; with the same run.dir it resumes.")
-        if self.host.steps:
+        if self.run.steps:
             self.check_training()
-        for name, plan in self.blueprints().items():
-            self.policies[name] = self.host.build_policy(replace(plan, trained=self.host.steps > 0))
-        self.panel.load(self.host)
-        self.host.barrier()  # which waits for as long as a reward model's download takes
+        for name, spec in self.model_specs().items():
+            self.policies[name] = self.run.build_policy(replace(spec, trained=self.run.steps > 0))
+        self.reward_manager.load(self.run)
+        self.run.ranks.barrier()  # which waits for as long as a reward model's download takes
+        self.rollouts = RolloutSource(self.run, self.policy, self.encoder, self.reward_manager)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return _Step()
 
     def training_step(self, rows: Sequence[Row]) -> dict[str, Any]:
         optimizer: Any = self.optimizers()
-        return optimizer.step(closure=lambda: self._run_step(rows))
+        self._state_before_step = copy.deepcopy(self.state)
+        metrics = optimizer.step(closure=lambda: self._run_step(rows))
+        self._state_before_step, self._changed_weights = None, False
+        return metrics
+
+    def abandon_step(self) -> bool:
+        """After a failure: go back to the end of the last step. False if the weights may have changed since."""
+        if not self._changed_weights:
+            self.state = self._state_before_step or self.state
+        return not self._changed_weights
 
     def _run_step(self, rows: Sequence[Row]) -> dict[str, float]:
-        lr = self.optim.rate(self.step, self.host.steps)
+        lr = self.optim.learning_rate(self.step, self.run.steps)
         self.metrics = {"train/lr": lr}
         episodes = self.collect(rows)
         self.metrics |= {"train/episodes": len(episodes), "train/tokens": sum(len(e.tokens) for e in episodes)}
-        self.latest_episodes, self.changed_weights = episodes or self.latest_episodes, True
+        self.latest_episodes, self._changed_weights = episodes[:_KEPT_EPISODES] or self.latest_episodes, True
         results = self._learn(episodes, lr) if episodes else []
         applied = [result for result in results if math.isfinite(result["loss"] + result["grad_norm"])]
         self.metrics |= {"train/updates": len(applied), "train/skipped": len(results) - len(applied)}
@@ -297,40 +308,18 @@ class Algorithm(LightningModule):
 
     def _learn(self, episodes: Sequence[Episode], lr: float) -> list[dict[str, float]]:
         epochs, minibatches = self.passes
-        random = np.random.default_rng([self.host.seed, ORDER_STREAM, self.step])
+        random = np.random.default_rng([self.run.seed, ORDER_STREAM, self.step])
         with ExitStack() as stack:
             for policy in self.policies.values() if not self.answers else ():
                 stack.enter_context(policy.reusing())
             parts = self.prepare(self.experience(episodes)).split(minibatches)
             return [self.update(parts[n], lr) for _ in range(epochs) for n in random.permutation(len(parts))]
 
-    def roll_out(self, rows: Sequence[Row]) -> Rollouts:
-        key = (self.host.seed, ROLLOUT_STREAM, self.step)
-        return Rollouts.draw(self.policy, self.codec, rows, self.generation, key)
-
-    @property
-    def progress(self) -> Progress:
-        done = self.trainer.global_step
-        return Progress(done, self.host.steps, done / max(1, self._datamodule.steps_per_epoch))
-
-    def judge(self, rollouts: Rollouts, group_size: int = 1) -> Judged:
-        with self.host.stopwatch("reward"):
-            samples, tokenizer = rollouts.samples, self.codec.tokenizer
-            rewards, parts = self.panel.score(self.policy, samples, tokenizer, group_size, self.progress)
-        metrics = means({"reward": rewards}) | means(parts, "reward/") | rollouts.statistics()
-        columns = {name.removeprefix(EXTRA): x for name, x in parts.items() if name.startswith(EXTRA)}
-        return Judged(rewards, metrics | ({"unscored": rewards.count(None)} if parts else {}), columns)
-
     def generate(self, prompts: Sequence[str | Chat], **generation: Any) -> list[str]:
-        """Replies of the trained policy, with any `generation.*` settings changed. Call it on every rank."""
+        """Completions of the trained policy, with any `generation.*` settings changed. Call it on every rank."""
         settings = DecodingSettings.parse(self.generation.evaluation.model_dump() | generation, "generation")
-        rows = Reader(self.codec, prompts=True, settings=self._datamodule.settings).all(numbered(prompts, "prompts"))
-        return [sample.output for sample in self.reply(rows, settings).samples]
-
-    def reply(self, rows: Sequence[Row], settings: DecodingSettings, *turn: int) -> Rollouts:
-        """Every evaluation draws the same noise. Each `turn` has its own."""
-        key = (self.host.seed, EVALUATION_STREAM, *turn)
-        return Rollouts.draw(self.policy, self.codec, rows, settings, key, self.steer)
+        rows = Reader(self.encoder, prompts=True, settings=self.data.settings).all(numbered(prompts, "prompts"))
+        return [sample.output for sample in self.rollouts.for_evaluation(rows, settings, self.steer).samples]
 
     def head_width(self) -> int:
-        return self.settings.head_width or 2 * self.source.architecture.hidden
+        return self.settings.head_width or 2 * self.pretrained.architecture.hidden

@@ -11,9 +11,9 @@ from torch import Tensor
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.algorithms.preference import logistic, standing
 from nemo_rl.algorithms.settings import CPOSettings, SimPOSettings
-from nemo_rl.batch import Batch
-from nemo_rl.policy import Output
 from nemo_rl.settings import Settings
+from nemo_rl.types.batch import Batch
+from nemo_rl.types.policy import Output
 
 
 class CPO(Algorithm):
@@ -23,7 +23,7 @@ class CPO(Algorithm):
 
     def prepare(self, batch: Batch) -> Batch:
         chosen = batch["rewards"].float()
-        return batch.add(nll_share=chosen / (chosen * batch.mask.sum(1)).sum())
+        return batch.add(nll_weights=chosen / (chosen * batch.lengths).sum())
 
     def rewards(self, batch: Batch, logprobs: Tensor) -> Tensor:
         return self.settings.beta * batch.row_sum(logprobs)
@@ -35,7 +35,7 @@ class CPO(Algorithm):
     def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
         rewards = self.rewards(batch, output["logprobs"])
         chosen, rejected = batch.sides(rewards)
-        nll = -(batch["nll_share"] * batch.row_sum(output["logprobs"])).sum()
+        nll = -(batch["nll_weights"] * batch.row_sum(output["logprobs"])).sum()
         return self.combine(batch, chosen - rejected, nll), standing(batch, rewards) | {"nll": nll}
 
 

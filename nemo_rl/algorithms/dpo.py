@@ -3,7 +3,7 @@
     h    = log pi - log pi_ref, summed over an answer
     loss = -log sigmoid(beta (h_chosen - h_rejected))
 
-Label smoothing makes it conservative DPO: each label is taken to be wrong with that chance.
+Label smoothing makes it conservative DPO: each label is taken to be wrong with that probability.
 """
 
 from typing import ClassVar
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from nemo_rl.algorithms.preference import Referenced, logistic, standing
 from nemo_rl.algorithms.settings import DPOSettings, IPOSettings
-from nemo_rl.batch import Batch
-from nemo_rl.policy import Output
+from nemo_rl.types.batch import Batch
+from nemo_rl.types.policy import Output
 
 
 class DPO(Referenced):
@@ -38,5 +38,5 @@ class IPO(DPO):
     Settings = IPOSettings
 
     def pair_loss(self, batch: Batch, shifts: Tensor) -> Tensor:
-        chosen, rejected = batch.sides(shifts / batch.mask.sum(1))
+        chosen, rejected = batch.sides(shifts / batch.lengths)
         return (chosen - rejected - 1 / (2 * self.settings.beta)) ** 2

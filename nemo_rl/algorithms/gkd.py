@@ -1,10 +1,10 @@
 """Generalised knowledge distillation (Agarwal et al. 2023, arXiv:2306.13649).
 
     m    = beta teacher + (1 - beta) student
-    loss = beta KL(teacher, m) + (1 - beta) KL(student, m), over the whole vocabulary at each token of a reply
+    loss = beta KL(teacher, m) + (1 - beta) KL(student, m), over the whole vocabulary at each token of a completion
 
 At beta 0 it is KL(teacher, student), and at 1 KL(student, teacher). A step trains on the student's
-own replies with the chance `student_share`, and otherwise on the data's.
+own completions with the probability `student_share`, and otherwise on the data's.
 """
 
 from collections.abc import Sequence
@@ -14,13 +14,16 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from nemo_rl.algorithms.base import CHOICE_STREAM, Algorithm
+from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.algorithms.settings import GKDSettings
-from nemo_rl.batch import Batch, Episode
 from nemo_rl.data.rows import Reader, Row
 from nemo_rl.errors import UserError
-from nemo_rl.models.source import Source
-from nemo_rl.policy import Blueprint, Output, Teacher
+from nemo_rl.models.pretrained import PretrainedModel
+from nemo_rl.models.spec import ModelSpec, Teacher
+from nemo_rl.types.batch import Batch
+from nemo_rl.types.context import CHOICE_STREAM
+from nemo_rl.types.episode import Episode
+from nemo_rl.types.policy import Output
 
 
 class GKD(Algorithm):
@@ -31,18 +34,20 @@ class GKD(Algorithm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.teacher = teacher = Source(self.settings.teacher, key="algorithm.teacher")
-        if self.source.tokenizer.get_vocab().items() - teacher.tokenizer.get_vocab().items():
+        self.teacher = teacher = PretrainedModel(self.settings.teacher, key="algorithm.teacher")
+        if self.pretrained.tokenizer.get_vocab().items() - teacher.tokenizer.get_vocab().items():
             raise UserError(f"algorithm.teacher={teacher.path} must have the same tokenizer as the student")
-        if teacher.classifier or teacher.architecture.vocabulary < self.source.architecture.vocabulary:
+        if teacher.classifier or teacher.architecture.vocabulary < self.pretrained.architecture.vocabulary:
             raise UserError(f"algorithm.teacher={teacher.path} must have a logit for each of the student's tokens")
 
-    def blueprint(self) -> Blueprint:
-        return super().blueprint().changed(teacher=Teacher(self.teacher, self.settings.beta, self.settings.temperature))
+    def model_spec(self) -> ModelSpec:
+        return (
+            super().model_spec().changed(teacher=Teacher(self.teacher, self.settings.beta, self.settings.temperature))
+        )
 
     @property
-    def context(self) -> int:
-        return min(super().context, self.teacher.architecture.context)
+    def context_length(self) -> int:
+        return min(super().context_length, self.teacher.architecture.context)
 
     @property
     def samples(self) -> bool:
@@ -58,13 +63,13 @@ class GKD(Algorithm):
         return {"algorithm.teacher": self.teacher.fingerprint()}
 
     def collect(self, rows: Sequence[Row]) -> list[Episode]:
-        own = np.random.default_rng([self.host.seed, CHOICE_STREAM, self.step]).random() < self.settings.student_share
+        own = np.random.default_rng([self.run.seed, CHOICE_STREAM, self.step]).random() < self.settings.student_share
         self.metrics["train/student_replies"] = float(own)
         if not own:
             return super().collect(rows)
-        rollouts = self.roll_out(rows)
+        rollouts = self.rollouts.for_step(self.step, rows, self.generation)
         self.metrics |= {f"rollout/{name}": value for name, value in rollouts.statistics().items()}
-        return rollouts.episodes([None] * len(rows), 1)
+        return [episode for (episode,) in rollouts.groups([None] * len(rows))]
 
     def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
         return batch.token_mean(output["divergence"]), {}

@@ -3,7 +3,7 @@
     A    = (reward - the group's mean) / the group's standard deviation
     loss = -min(ratio A, clip(ratio) A) + kl_weight (e^d - d - 1),  d = log pi_ref - log pi
 
-The paper averages within each reply first. Here every token of an update counts the same, so a
+The paper averages within each completion first. Here every token of an update counts the same, so a
 long wrong answer is not punished less for each token than a short one.
 """
 
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from nemo_rl.algorithms.online import OnlineAlgorithm, clipped_objective
 from nemo_rl.algorithms.settings import GRPOSettings
-from nemo_rl.batch import Batch
-from nemo_rl.policy import Output
+from nemo_rl.types.batch import Batch
+from nemo_rl.types.policy import Output
 
 _MAX_LOG_RATIO = 20  # keeps e^d finite
 
@@ -36,7 +36,7 @@ class GRPO(OnlineAlgorithm):
         flat = [bool((group == group[0]).all()) for group in groups]
         self.metrics["rollout/flat_groups"] = sum(flat) / len(flat)
         advantages = [0 * group if equal else self.advantages(group) for group, equal in zip(groups, flat, strict=True)]
-        return batch.add(advantages=batch.mask * torch.cat(advantages)[:, None].float())
+        return batch.add(advantages=batch.per_token(torch.cat(advantages).float()))
 
     def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
         metrics = clipped_objective(batch, output, self.settings.clip)

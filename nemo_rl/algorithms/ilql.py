@@ -1,6 +1,6 @@
 """Implicit language Q-learning (Snell et al. 2022, arXiv:2206.11871).
 
-For each chosen token, with Q' the smaller target Q, and V' and G' the value and the return of the next state:
+For each trained token, with Q' the smaller target Q, and V' and G' the value and the return of the next state:
 
     G    = r + gamma ((1 - lambda) V' + lambda G')
     loss = sum over Q heads of (G - Q)^2 + cql_weight * cross-entropy of softmax(Q)
@@ -23,9 +23,11 @@ from torch import Tensor
 
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.algorithms.settings import ILQLSettings
-from nemo_rl.batch import Batch
 from nemo_rl.models.kl_curve import BETAS, KLCurve
-from nemo_rl.policy import FinalStates, Head, Output
+from nemo_rl.models.spec import Head
+from nemo_rl.types.batch import Batch
+from nemo_rl.types.policy import Output
+from nemo_rl.types.sampler import FinalStates
 
 _MAX_AWAC_WEIGHT = 100
 _CALIBRATION_ROWS, _CALIBRATION_STATES = 64, 1024
@@ -58,28 +60,28 @@ class ILQL(Algorithm):
         return Head("v", width, scaled=tied), *(Head(name, width, target=True, **kind) for name in self._qs)
 
     def setup(self, stage: str) -> None:
-        mean, spread = self.data.reward_mean, self.data.reward_std
+        mean, spread = self.data.statistics.reward_mean, self.data.statistics.reward_std
         self.state |= {"reward_mean": mean, "reward_std": spread or 1.0}
-        if self.data.size and not spread:
+        if self.data.statistics.size and not spread:
             self.warn("flat", f"every training reward is {mean:g}, so ILQL has no signal and can only imitate the data")
 
     @cached_property
     def _calibration_batch(self) -> Batch:
-        return Batch.of(self.collect(self.training_sample(_CALIBRATION_ROWS)))
+        return Batch.of(self.collect(self.data.sample(_CALIBRATION_ROWS)))
 
     def on_train_start(self) -> None:
-        if self._tied and self.step == 1 and not self.source.heads.shapes:
+        if self._tied and self.step == 1 and not self.pretrained.heads.shapes:
             self.policy.measure_head_inputs(self._calibration_batch)
 
     def prepare(self, batch: Batch) -> Batch:
         rewards = batch.last * batch["rewards"][:, None]
         for row, episode in enumerate(batch.episodes):
             if episode.token_rewards is not None:
-                rewards[row, : len(episode.actions)] = torch.from_numpy(episode.token_rewards)
+                rewards[row, : episode.num_trained] = torch.from_numpy(episode.token_rewards)
         # The mean comes off once, at the end. Taken off each turn, it would change what a further turn is worth.
         rewards = (rewards - batch.last.double() * self.state["reward_mean"]) / self.state["reward_std"]
         # Each bootstrap adds the expectile's optimism and V's error, so `auto` has about one in a row of any length.
-        tokens, given = batch.mask.sum(1), self.settings.td_lambda
+        tokens, given = batch.lengths, self.settings.td_lambda
         td_lambda = 1 - 1 / tokens if given == "auto" else torch.full_like(tokens, given, dtype=torch.float32)
         return batch.add(token_rewards=rewards.float(), td_lambda=td_lambda)
 
@@ -104,7 +106,7 @@ class ILQL(Algorithm):
     def peak_head_lr(self) -> float | None:
         """Adam changes a layer's output in proportion to its number of inputs."""
         given = self.settings.head_lr
-        return min(1e-3, 0.75 / self.source.architecture.hidden) if given == "auto" else given
+        return min(1e-3, 0.75 / self.pretrained.architecture.hidden) if given == "auto" else given
 
     def after_updates(self) -> None:
         s = self.settings
@@ -114,7 +116,9 @@ class ILQL(Algorithm):
     @property
     def _kl_curve(self) -> KLCurve:
         """The run's latest, else that of the export which it started from. New heads do not steer at all."""
-        start = self.source.steering.get("kl_curve", {}) if self.source.heads.shapes else {"kl": [0.0] * len(BETAS)}
+        start = (
+            self.pretrained.steering.get("kl_curve", {}) if self.pretrained.heads.shapes else {"kl": [0.0] * len(BETAS)}
+        )
         return KLCurve(**self.state.get("kl_curve", start))
 
     @property
@@ -124,7 +128,7 @@ class ILQL(Algorithm):
 
     def calibrate(self) -> dict[str, float]:
         step = self.trainer.global_step
-        if self.host.steps and (step or self.source.heads.shapes) and self.state.get("calibrated_at") != step:
+        if self.run.steps and (step or self.pretrained.heads.shapes) and self.state.get("calibrated_at") != step:
             batch = self._calibration_batch
             kl = self.policy.average(batch, self._steering_kl, -(-batch.total_tokens // _CALIBRATION_STATES))
             curve = {"kl": np.nan_to_num(kl).tolist(), "row_tokens": batch.total_tokens / len(batch)}

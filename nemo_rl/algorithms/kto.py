@@ -16,8 +16,9 @@ from torch import Tensor
 
 from nemo_rl.algorithms.preference import Referenced
 from nemo_rl.algorithms.settings import KTOSettings
-from nemo_rl.batch import Batch, Episode
-from nemo_rl.policy import Output
+from nemo_rl.types.batch import Batch
+from nemo_rl.types.episode import Episode
+from nemo_rl.types.policy import Output
 
 
 class KTO(Referenced):
@@ -27,16 +28,16 @@ class KTO(Referenced):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if self.data.size and self.data.reward_mean in (0, 1):
-            self.warn("flat", f"every training label is {bool(self.data.reward_mean)}")
+        if self.data.statistics.size and self.data.statistics.reward_mean in (0, 1):
+            self.warn("flat", f"every training label is {bool(self.data.statistics.reward_mean)}")
 
     def experience(self, episodes: Sequence[Episode]) -> Batch:
-        batch, crossed = super().experience(episodes), mismatched(episodes, self.context)
+        batch, crossed = super().experience(episodes), mismatched(episodes, self.context_length)
         return batch.add(mismatched_reference=self.starting_logprobs(crossed)) if crossed else batch
 
     def prepare(self, batch: Batch) -> Batch:
         shifts = torch.zeros(len(batch), device="cpu")
-        if crossed := mismatched(batch.episodes, self.context):
+        if crossed := mismatched(batch.episodes, self.context_length):
             others = Batch.of(crossed)
             shifts = others.exact_row_sum(self.policy.score([others])["logprobs"]) - batch["mismatched_reference"]
         return batch.add(baseline=shifts.mean().clamp(min=0).expand(len(batch)))
@@ -60,7 +61,7 @@ def mismatched(episodes: Sequence[Episode], context: int) -> list[Episode]:
             prompt, start = episode.prompt, len(other.prompt)
             answer = slice(start, other.starts[0] if other.starts else None)
             tokens = np.concatenate([prompt, other.tokens[answer]])[:context]
-            chosen = np.concatenate([np.zeros(len(prompt), bool), other.chosen[answer]])[:context]
-            end = np.flatnonzero(chosen)[-1] + 1
-            crossed.append(Episode(tokens[:end], chosen[:end]))
+            loss_mask = np.concatenate([np.zeros(len(prompt), bool), other.loss_mask[answer]])[:context]
+            end = np.flatnonzero(loss_mask)[-1] + 1
+            crossed.append(Episode(tokens[:end], loss_mask[:end]))
     return crossed

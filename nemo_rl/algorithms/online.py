@@ -9,11 +9,13 @@ from torch import Tensor
 
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.algorithms.settings import OnlineSettings
-from nemo_rl.batch import Batch, Episode
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import SharedError, UserError
-from nemo_rl.experience import make_experience
-from nemo_rl.policy import Blueprint, Output
+from nemo_rl.models.spec import ModelSpec
+from nemo_rl.rollout.experience import make_experience
+from nemo_rl.types.batch import Batch
+from nemo_rl.types.episode import Episode
+from nemo_rl.types.policy import Output
 
 _OFTEN_TRUNCATED = 0.2
 _MAX_FLAT_GROUPS = 256
@@ -32,7 +34,7 @@ class OnlineAlgorithm(Algorithm):
         self.state |= {"had_signal": False, "flat_groups": 0, "first_reward": None}
 
     def check_training(self) -> None:
-        if not self.panel.weights:
+        if not self.reward_manager.weights:
             raise UserError("online training needs a reward: set reward.fn=file.py:name or reward.model")
         if self.generation.temperature == 0:
             raise UserError(
@@ -47,36 +49,34 @@ class OnlineAlgorithm(Algorithm):
     def passes(self) -> tuple[int, int]:
         return self.settings.epochs, self.settings.minibatches
 
-    def blueprint(self) -> Blueprint:
+    def model_spec(self) -> ModelSpec:
         temperature = self.generation.temperature
-        return super().blueprint().changed(reference=self.needs_reference, entropy=True, temperature=temperature)
+        return super().model_spec().changed(reference=self.needs_reference, entropy=True, temperature=temperature)
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"reward": self.panel.weights, "reward.label": self.reward.label}
+        return super().identity() | {"reward": self.reward_manager.weights, "reward.label": self.reward.label}
 
     def contents(self) -> dict[str, Any]:
-        return {"reward.model": [classifier.fingerprint() for classifier in self.panel.classifiers]}
+        return {"reward.model": [classifier.fingerprint() for classifier in self.reward_manager.classifiers]}
 
     def select(self, group: list[Episode]) -> list[Episode]:
-        """The scored replies to one prompt that are trained on."""
+        """The scored completions to one prompt that are trained on."""
         return group
 
     def collect(self, rows: Sequence[Row]) -> list[Episode]:
-        size = self.settings.group_size
-        rollouts = self.roll_out([row for row in rows for _ in range(size)])
-        rewards, metrics, _ = self.judge(rollouts, size)
+        rollouts = self.rollouts.for_step(self.step, rows, self.generation, self.settings.group_size)
+        rewards, metrics, _ = self.rollouts.score(rollouts, self.step - 1)
         if scored := [reward for reward in rewards if reward is not None]:
             metrics["reward_std"] = float(np.std(scored))
         else:
             self.count_bad_step("every reward was None")
         self.metrics |= {f"rollout/{name}": value for name, value in metrics.items()}
-        if metrics["cut_share"] > _OFTEN_TRUNCATED and not self.host.task:  # a task's limit is meant
+        if metrics["cut_share"] > _OFTEN_TRUNCATED and not self.run.is_task:  # a task's limit is meant
             limit = f"generation.max_new_tokens={self.generation.max_new_tokens}"
             self.warn(
-                "truncated", f"at step {self.step}, {metrics['cut_share']:.0%} of completions were cut at {limit}"
+                "truncated", f"at step {self.step}, {metrics['cut_share']:.0%} of completions were truncated at {limit}"
             )
-        episodes = rollouts.episodes(rewards, size)
-        groups = [[e for e in episodes[n : n + size] if e.reward is not None] for n in range(0, len(episodes), size)]
+        groups = [[e for e in group if e.reward is not None] for group in rollouts.groups(rewards)]
         self._watch_for_signal([[episode.reward for episode in group] for group in groups if group])
         return [episode for group in groups if group for episode in self.select(group)]
 
@@ -104,7 +104,7 @@ class OnlineAlgorithm(Algorithm):
     def _no_signal(self) -> str:
         return (
             f"the run had no signal to learn from: on all its {self.state['flat_groups']} prompts, "
-            f"{self._flat_rewards}. Check the reward on the samples in completions/. If they are cut short, raise "
+            f"{self._flat_rewards}. Check the reward on the samples in completions/. If they are truncated, raise "
             "generation.max_new_tokens, and if they are all alike, generation.temperature."
         )
 
@@ -113,12 +113,13 @@ class OnlineAlgorithm(Algorithm):
             self.warn("no signal", self._no_signal)
 
     def experience(self, episodes: Sequence[Episode]) -> Batch:
-        # In a lone update the policy is still the one that sampled, so its own output serves as the old one.
-        lone = self.passes == (1, 1) and not any(plan.heads for plan in self.blueprints().values())
-        scorers = [] if lone else list(self.policies.values())
+        # With one update a step, the policy is still the one that sampled, so its own output serves as the old one.
+        on_policy = self.passes == (1, 1) and not any(spec.heads for spec in self.model_specs().values())
+        scorers = [] if on_policy else list(self.policies.values())
         batch = make_experience(episodes, self.passes[1], scorers, self.policy if self.needs_reference else None)
-        if not lone:
-            self.metrics |= {name: value.item() for name, value in _drift(batch).items()}
+        if not on_policy:
+            terms = [_drift(chunk) for _, chunk in batch.chunks()]
+            self.metrics |= {name: sum(term[name].item() for term in terms) for name in terms[0]}
         return batch
 
     def update(self, batch: Batch, lr: float) -> dict[str, float]:
@@ -137,7 +138,7 @@ def _drift(batch: Batch) -> dict[str, Tensor]:
     old = batch["old_logprobs"]
     measures = {
         "rollout/entropy": batch.token_mean(batch["old_entropy"]),
-        "rollout/sampler_gap": batch.token_mean((old - batch["sampled"]).abs()),
+        "rollout/sampler_gap": batch.token_mean((old - batch["sampler_logprobs"]).abs()),
     }
     if "reference_logprobs" in batch:
         measures["rollout/kl"] = batch.row_mean(batch.row_sum(old - batch["reference_logprobs"]))
@@ -149,7 +150,7 @@ def ratio(batch: Batch, output: Output) -> Tensor:
 
 
 def clipped_objective(batch: Batch, output: Output, clip: float) -> dict[str, Tensor]:
-    """PPO's policy loss on the column `advantages`, and the share of tokens on which the clip holds."""
+    """PPO's policy loss on the column `advantages`, and the fraction of tokens on which the clip holds."""
     change = ratio(batch, output)
     free, held = change * batch["advantages"], change.clamp(1 - clip, 1 + clip) * batch["advantages"]
     return {

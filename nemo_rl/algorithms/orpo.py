@@ -11,7 +11,7 @@ from torch import Tensor
 from nemo_rl.algorithms.cpo import CPO
 from nemo_rl.algorithms.preference import logistic
 from nemo_rl.algorithms.settings import ORPOSettings
-from nemo_rl.batch import Batch
+from nemo_rl.types.batch import Batch
 
 _LEAST_DOUBT = 1e-7  # fp32 rounds a likelier answer to certainty, whose odds are infinite
 

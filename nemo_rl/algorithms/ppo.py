@@ -4,7 +4,7 @@
     A     = whitened generalised advantage estimates of r; R = A + V_old before whitening
     loss  = -min(ratio A, clip(ratio) A) + value_weight / 2 * max((V - R)^2, (clip(V) - R)^2)
 
-A reply that is cut at the length limit ends its episode like any other.
+A completion that is truncated at the length limit ends its episode like any other.
 """
 
 import numpy as np
@@ -14,8 +14,9 @@ from torch import Tensor
 from nemo_rl.algorithms.base import Group
 from nemo_rl.algorithms.online import OnlineAlgorithm, clipped_objective
 from nemo_rl.algorithms.settings import PPOSettings
-from nemo_rl.batch import Batch
-from nemo_rl.policy import Blueprint, Head, Output
+from nemo_rl.models.spec import Head, ModelSpec
+from nemo_rl.types.batch import Batch
+from nemo_rl.types.policy import Output
 
 _LEAST_HEAD_LR = 3e-5
 
@@ -40,26 +41,33 @@ class PPO(OnlineAlgorithm):
         given = self.settings.head_lr
         return self.optim.lr and max(self.optim.lr, _LEAST_HEAD_LR) if given == "auto" else given
 
-    def blueprints(self) -> dict[str, Blueprint]:
-        plan = self.blueprint()
+    def model_specs(self) -> dict[str, ModelSpec]:
+        spec = self.model_spec()
         if self.settings.critic == "shared":
-            return {"policy": plan}
-        return {"policy": plan.changed(heads=()), "critic": plan.changed(language=False, reference=False)}
+            return {"policy": spec}
+        return {"policy": spec.changed(heads=()), "critic": spec.changed(language=False, reference=False)}
 
     def prepare(self, batch: Batch) -> Batch:
-        s, values = self.settings, batch["old_value"]
+        s = self.settings
         mean, spread = self._running_statistics(batch["rewards"])
         scores = (batch["rewards"] - mean * s.center_rewards) / (spread if s.scale_rewards else 1)
         scores = scores.clamp(-s.reward_clip, s.reward_clip) if s.reward_clip else scores
-        rewards = batch.last * scores[:, None].float()
+        batch = batch.add(scores=scores.float()).add_by_chunk(self._advantages)
+        if self.needs_reference:
+            self.metrics["rollout/kl_weight"] = self.state["kl_weight"]
+        variance, centre = batch.variance_and_mean("advantages")
+        if (of_returns := batch.variance_and_mean("returns")[0]) > 0:
+            self.metrics["train/explained_variance"] = 1 - variance / of_returns
+        if not s.whiten:
+            return batch
+        return batch.add_by_chunk(lambda x: {"advantages": (x["advantages"] - centre) * (variance + 1e-8) ** -0.5})
+
+    def _advantages(self, batch: Batch) -> dict[str, Tensor]:
+        s, values, rewards = self.settings, batch["old_value"], batch.last * batch["scores"][:, None]
         if self.needs_reference:
             rewards -= self.state["kl_weight"] * (batch["old_logprobs"] - batch["reference_logprobs"])
-            self.metrics["rollout/kl_weight"] = self.state["kl_weight"]
         advantages = batch.discounted_sums(rewards + s.gamma * batch.next(values) - values, s.gamma * s.gae_lambda)
-        returns = advantages + values
-        if (spread := returns[batch.mask].var(correction=0).item()) > 0:
-            self.metrics["train/explained_variance"] = 1 - advantages[batch.mask].var(correction=0).item() / spread
-        return batch.add(returns=returns, advantages=whiten(advantages, batch.mask) if s.whiten else advantages)
+        return {"advantages": advantages, "returns": advantages + values}
 
     def _running_statistics(self, rewards: Tensor) -> tuple[float, float]:
         """The mean and standard deviation of all rewards so far, these included."""
@@ -102,10 +110,5 @@ class PPO(OnlineAlgorithm):
             self.state["kl_weight"] = adapt(self.state["kl_weight"], kl, s.kl_target, samples / s.kl_horizon)
 
 
-def adapt(weight: float, kl: float, target: float, share_of_horizon: float) -> float:
-    return weight * (1 + min(max(kl / target - 1, -0.2), 0.2) * min(share_of_horizon, 1))
-
-
-def whiten(values: Tensor, mask: Tensor) -> Tensor:
-    variance, mean = torch.var_mean(values[mask], correction=0)
-    return mask * (values - mean) * (variance + 1e-8).rsqrt()
+def adapt(weight: float, kl: float, target: float, fraction_of_horizon: float) -> float:
+    return weight * (1 + min(max(kl / target - 1, -0.2), 0.2) * min(fraction_of_horizon, 1))

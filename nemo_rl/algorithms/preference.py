@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from nemo_rl.algorithms.base import Algorithm
-from nemo_rl.batch import Batch, Episode
-from nemo_rl.experience import make_experience
-from nemo_rl.policy import Blueprint
+from nemo_rl.models.spec import ModelSpec
+from nemo_rl.rollout.experience import make_experience
+from nemo_rl.types.batch import Batch
+from nemo_rl.types.episode import Episode
 
 
 def logistic(margin: Tensor, smoothing: float = 0.0) -> Tensor:
-    """The Bradley-Terry loss, where a label is wrong with the chance `smoothing`."""
+    """The Bradley-Terry loss, where a label is wrong with the probability `smoothing`."""
     return -(1 - smoothing) * logsigmoid(margin) - smoothing * logsigmoid(-margin)
 
 
@@ -35,11 +36,11 @@ class Referenced(Algorithm):
     defaults: ClassVar = {"optim": {"lr": 1e-6}}
     stands_alone = False
 
-    def blueprint(self) -> Blueprint:
-        return super().blueprint().changed(reference=True)
+    def model_spec(self) -> ModelSpec:
+        return super().model_spec().changed(reference=True)
 
     def setup(self, stage: str) -> None:
-        self.memo["reference"] = torch.full((self.data.stored, 2), torch.inf, device="cpu")  # until known
+        self.memo["reference"] = torch.full((self.data.statistics.stored, 2), torch.inf, device="cpu")  # until known
 
     def experience(self, episodes: Sequence[Episode]) -> Batch:
         batch = make_experience(episodes)

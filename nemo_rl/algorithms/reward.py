@@ -15,8 +15,10 @@ from torch import Tensor
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.algorithms.preference import logistic, standing
 from nemo_rl.algorithms.settings import RewardModelSettings
-from nemo_rl.batch import Batch, Episode
-from nemo_rl.policy import SCORE_HEAD, Blueprint, Output
+from nemo_rl.models.spec import SCORE_HEAD, ModelSpec
+from nemo_rl.types.batch import Batch
+from nemo_rl.types.episode import Episode
+from nemo_rl.types.policy import Output
 
 
 class Reward(Algorithm):
@@ -25,13 +27,14 @@ class Reward(Algorithm):
     answers = "ranked"
     defaults: ClassVar = {"optim": {"lr": 2e-5}}
 
-    def blueprint(self) -> Blueprint:
-        return super().blueprint().changed(heads=(SCORE_HEAD,), language=False)
+    def model_spec(self) -> ModelSpec:
+        return super().model_spec().changed(heads=(SCORE_HEAD,), language=False)
 
     def experience(self, episodes: Sequence[Episode]) -> Batch:
-        # Heads are read before each chosen token, so one more is added to reach the state after the last.
+        # Heads are read before each trained token, so one more is added to reach the state after the last.
         longer = [
-            replace(e, tokens=np.append(e.tokens, e.tokens[-1]), chosen=np.append(e.chosen, True)) for e in episodes
+            replace(e, tokens=np.append(e.tokens, e.tokens[-1]), loss_mask=np.append(e.loss_mask, True))
+            for e in episodes
         ]
         return super().experience(longer)
 

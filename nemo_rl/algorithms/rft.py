@@ -1,8 +1,8 @@
 """Rejection fine-tuning, as in RAFT (Dong et al. 2023, arXiv:2304.06767).
 
-    loss = the cross-entropy of the `keep` best replies to each prompt
+    loss = the cross-entropy of the `keep` best completions to each prompt
 
-Unlike the paper, a reply must also beat the worst of its group, so a group that is all wrong
+Unlike the paper, a completion must also beat the worst of its group, so a group that is all wrong
 teaches nothing.
 """
 
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from nemo_rl.algorithms.online import OnlineAlgorithm
 from nemo_rl.algorithms.settings import RFTSettings
-from nemo_rl.batch import Batch, Episode
-from nemo_rl.policy import Output
+from nemo_rl.types.batch import Batch
+from nemo_rl.types.episode import Episode
+from nemo_rl.types.policy import Output
 
 
 class RFT(OnlineAlgorithm):

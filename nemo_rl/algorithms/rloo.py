@@ -1,6 +1,6 @@
 """REINFORCE with a leave-one-out baseline (Ahmadian et al. 2024, arXiv:2402.14740).
 
-    A = reward - the mean reward of the other replies in the group
+    A = reward - the mean reward of the other completions in the group
 
 The rest is GRPO's, whose gradient is REINFORCE's when a step has one update. Unlike the paper, the
 KL penalty is a term of the loss and not of the reward.

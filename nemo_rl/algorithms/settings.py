@@ -13,7 +13,7 @@ class RewardModelSettings(Settings):
     center_weight: NonNegativeFloat = 0.0
     """Of a pull of the scores towards a mean of zero."""
     label_smoothing: Smoothing = 0.0
-    """The chance that a pair's label is wrong."""
+    """The probability that a pair's label is wrong."""
 
 
 class IPOSettings(Settings):
@@ -23,7 +23,7 @@ class IPOSettings(Settings):
 
 class DPOSettings(IPOSettings):
     label_smoothing: Smoothing = 0.0
-    """The chance that a pair's label is wrong."""
+    """The probability that a pair's label is wrong."""
 
 
 class CPOSettings(Settings):
@@ -34,7 +34,7 @@ class CPOSettings(Settings):
     nll_weight: NonNegativeFloat = 1.0
     """Of the chosen answers' cross-entropy."""
     label_smoothing: Smoothing = 0.0
-    """The chance that a pair's label is wrong."""
+    """The probability that a pair's label is wrong."""
 
 
 class SimPOSettings(CPOSettings):
@@ -63,7 +63,7 @@ class GKDSettings(Settings):
     beta: Fraction = 0.5
     """0 is KL(teacher, student), which covers all that the teacher says; 1 is the reverse."""
     student_share: Fraction = 0.5
-    """The chance that a step trains on the student's own replies. At 1, prompts are enough."""
+    """The probability that a step trains on the student's own completions. At 1, prompts are enough."""
     temperature: PositiveFloat = 1.0
     """Of both distributions in the divergence."""
 
@@ -108,7 +108,7 @@ class ILQLSettings(Settings):
 
 class OnlineSettings(Settings):
     group_size: PositiveInt = 1
-    """Replies to each prompt. They share it in decoding and in training."""
+    """Completions to each prompt. They share it in decoding and in training."""
     minibatches: PositiveInt = 1
     """Parts of a step, fixed once; only their order is shuffled."""
     epochs: PositiveInt = 1
@@ -137,7 +137,7 @@ class PPOSettings(OnlineSettings):
     kl_target: PositiveFloat | None = None
     """Adapts that weight towards this `rollout/kl`."""
     kl_horizon: PositiveInt = 10_000
-    """Replies over which it adapts."""
+    """Completions over which it adapts."""
     center_rewards: bool = True
     """Whether the mean of all rewards so far is subtracted, so that adding a constant to the reward changes nothing."""
     scale_rewards: bool = False
@@ -163,7 +163,7 @@ class GRPOSettings(OnlineSettings):
 class RFTSettings(OnlineSettings):
     group_size: Annotated[int, Field(ge=2)] = 8
     keep: PositiveInt = 1
-    """The best replies of a group that are imitated."""
+    """The best completions of a group that are imitated."""
 
 
 BY_CLASS: dict[str, type[Settings]] = {

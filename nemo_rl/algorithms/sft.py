@@ -10,8 +10,8 @@ from typing import ClassVar
 from torch import Tensor
 
 from nemo_rl.algorithms.base import Algorithm
-from nemo_rl.batch import Batch
-from nemo_rl.policy import Output
+from nemo_rl.types.batch import Batch
+from nemo_rl.types.policy import Output
 
 
 class SFT(Algorithm):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from nemo_rl.data import formats, messages
-from nemo_rl.data.codec import Codec, Parts, UnusableRow
+from nemo_rl.data.encoder import ChatEncoder, Parts, UnusableRow
 from nemo_rl.data.formats import Conversation, Values
 from nemo_rl.data.messages import REASONING_FIELDS, Chat
 from nemo_rl.data.settings import DataSettings
@@ -50,7 +50,7 @@ class Draft:
 class Drafter:
     """Finds a prompt to complete, `answers` to learn from, or both. `lenient` is content with either."""
 
-    codec: Codec
+    encoder: ChatEncoder
     prompts: bool = False
     answers: Answers | None = None
     lenient: bool = False
@@ -98,7 +98,7 @@ class Drafter:
         return draft
 
     def _answers(self, values: Values, record: Values) -> list[tuple[Conversation, Any]]:
-        kind, templated = self.answers, bool(self.codec.template)
+        kind, templated = self.answers, bool(self.encoder.template)
         if kind in ("paired", "ranked") or (kind == "labelled" and "label" not in values):
             try:
                 pair = formats.pair(values, templated)
@@ -122,7 +122,7 @@ class Drafter:
         return [(answer.only_last_answer(), formats.label(values))]
 
     def _prompt(self, values: Values, answers: list[tuple[Conversation, Any]]) -> Conversation | None:
-        templated = bool(self.codec.template)
+        templated = bool(self.encoder.template)
         if not answers and "completion" not in values and (own := formats.prompt(values, templated)):
             return own
         if answers:
@@ -134,7 +134,7 @@ class Drafter:
 
     def _suited(self, conversation: Conversation, values: Values, draft: Draft, document: bool) -> Conversation:
         """In the form that the model takes, with the system prompt, tools and template variables that apply."""
-        s, turns, template = self.settings, conversation.turns, self.codec.template
+        s, turns, template = self.settings, conversation.turns, self.encoder.template
         system = formats.string(values, "system") or s.system_prompt
         if not conversation.is_chat:
             rendered = s.format != "chat" and template.has_rendered(turns[0])
@@ -166,7 +166,7 @@ class Drafter:
         """A typed BOS at the start and a typed EOS at an answer's end are tokens. Elsewhere they are text."""
         first, *rest = turns = conversation.turns
         if self.settings.format != "raw":
-            tokenizer, escaped = self.codec.tokenizer, self.codec.template.escaped
+            tokenizer, escaped = self.encoder.tokenizer, self.encoder.template.escaped
             bos, eos = tokenizer.bos_token or "", tokenizer.eos_token or ""
             first, *rest = turns = list(map(escaped, turns))
             first = bos + first.removeprefix(escaped(bos)) if first.startswith(escaped(bos)) else first
@@ -189,7 +189,7 @@ class Drafter:
             if conversation.tools or "tool_calls" in message:
                 draft.forms.add("with tools")
             for name in message.keys() - _OUR_FIELDS if len(message) > 2 else ():
-                if not self.codec.template.mentions(name):
+                if not self.encoder.template.mentions(name):
                     draft.unused.add(f"the message field {name}")
 
     def _rendered(self, conversation: Conversation, reward: Any, draft: Draft) -> Answer:
@@ -203,9 +203,9 @@ class Drafter:
                 raise UserError(f"a dialogue of strings must end with an answer, but this has {len(turns)} turns")
             rendered, first, last = [], turns[0], turns[-1]
         else:
-            template = self.codec.template
+            template = self.encoder.template
             prepared, whole = template.prepared(conversation), self.answers == "ranked"
-            rendered = self.codec.parts(trained_turns(template, prepared, draft.notes, whole))
+            rendered = self.encoder.parts(trained_turns(template, prepared, draft.notes, whole))
             final = turns[conversation.trained[-1]]
             first, last = (
                 turns[conversation.given - 1]["content"],
@@ -223,7 +223,7 @@ class Drafter:
         if not suited.is_chat:
             draft.prompt, draft.prompt_texts = "".join(given.turns), suited.turns
             return
-        template = self.codec.template
+        template = self.encoder.template
         prepared = template.prepared(suited)
         draft.prompt = given.turns[0] if not given.is_chat and len(given.turns) == 1 else suited.turns
         draft.prompt_texts = [template.render(prepared.turns, prepared, True)]

@@ -114,7 +114,7 @@ def prompt(values: Values, templated: bool) -> Conversation | None:
         isinstance(history, list) and all(isinstance(x, list) and list(map(type, x)) == [str] * 2 for x in history)
     ):
         raise UserError(f"history must be a list of [question, answer], not {history!r:.60}")
-    texts = [*(text for exchange in history for text in exchange), request]
+    texts = [*(text for pair in history for text in pair), request]
     return Conversation(as_chat(texts) if templated else ["".join(f"{text}\n\n" for text in texts)], _ALPACA)
 
 
@@ -141,7 +141,7 @@ def answer(values: Values, templated: bool) -> Conversation | None:
 
 
 def pair(values: Values, templated: bool) -> tuple[Conversation, Conversation] | None:
-    """The chosen and the rejected answer, after the same prompt. With none given, it is their common start."""
+    """The chosen and the rejected answer, after the same prompt. With none given, it is their shared prefix."""
     if "chosen" not in values or "rejected" not in values:
         return None
     chosen: Any = messages.text_or_chat(values["chosen"], "chosen")
@@ -210,7 +210,7 @@ def _joined(opening: Conversation, completion: str | Chat, column: str) -> Conve
 
 
 def _shared(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """The length of their common start."""
+    """The length of their shared prefix."""
     return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 

@@ -5,20 +5,19 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from nemo_rl.batch import Episode
-from nemo_rl.data.codec import Span, UnusableRow
 from nemo_rl.data.drafts import Answer, Draft, Drafter
+from nemo_rl.data.encoder import Span, UnusableRow
 from nemo_rl.data.formats import Values
 from nemo_rl.data.messages import Chat
 from nemo_rl.data.template import BREAK
 from nemo_rl.data.text import Record
 from nemo_rl.errors import UserError
-
-Result = TypeVar("Result")
+from nemo_rl.types.episode import Episode
+from nemo_rl.types.ranks import Result
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Row:
         """What training sees of it. Checkpoints hold a hash of these bytes, so their form is fixed."""
         parts = []
         for episode in self.episodes or [None]:
-            arrays: Any = [self.prompt_ids] if episode is None else [episode.tokens, episode.chosen]
+            arrays: Any = [self.prompt_ids] if episode is None else [episode.tokens, episode.loss_mask]
             arrays += [np.array(episode.starts)] if episode and episode.starts else []
             arrays += [episode.token_rewards] if episode and episode.token_rewards is not None else []
             about = [episode and episode.reward, self.extra, [len(x) for x in arrays]]
@@ -59,13 +58,13 @@ class Reading:
 @dataclass(frozen=True)
 class Reader(Drafter):
     max_length: int = 2**31
-    reply_length: int = 0
+    max_new_tokens: int = 0
 
     def read(self, records: Sequence[Record]) -> list[Reading]:
         """The records are tokenized together, so give it a few hundred at a time."""
         drafts = [_at(place, lambda: self._drafted(record)) for place, record in records]  # noqa: B023
         texts = (text for draft in drafts if not isinstance(draft, str) for text in draft[0].texts())
-        with self.codec.batched(texts):
+        with self.encoder.batched(texts):
             readings = [
                 draft if isinstance(draft, str) else _at(place, lambda: self._tokenized(*draft))  # noqa: B023
                 for (place, _), draft in zip(records, drafts, strict=True)
@@ -92,7 +91,7 @@ class Reader(Drafter):
     def _tokenized(self, draft: Draft, record: Values) -> Reading:
         episodes = [self._episode(answer) for answer in draft.answers]
         if self.answers in ("paired", "ranked") and episodes:
-            episodes[1] = replace(episodes[1], rival=True)
+            episodes[1] = replace(episodes[1], rejected=True)
         if any(episode.starts for episode in episodes):
             draft.forms.add("that the template makes into several sequences")
         document = bool(episodes) and len(draft.answers[0].conversation.turns) == 1
@@ -110,19 +109,19 @@ class Reader(Drafter):
     def _episode(self, answer: Answer) -> Episode:
         (texts, _, given, *_), turns, reward = answer
         if turns:
-            spans = self.codec.chat(turns, closed=self.answers != "ranked")
+            spans = self.encoder.chat(turns, closed=self.answers != "ranked")
         elif len(texts) == 1:
-            spans = self.codec.document(texts[0])
+            spans = self.encoder.document(texts[0])
         else:
-            spans = self.codec.dialogue(texts, given, self.settings.end_every_answer)
+            spans = self.encoder.dialogue(texts, given, self.settings.end_every_answer)
         lengths = [len(span.ids) for span in spans]
-        chosen = np.array([span.trained for span in spans]).repeat(lengths)
+        loss_mask = np.array([span.trained for span in spans]).repeat(lengths)
         starts = tuple(at for at, span in zip(accumulate(lengths), spans[1:], strict=False) if span.starts_sequence)
         if not isinstance(reward, list):
-            return Episode(_ids(spans), chosen, reward, starts=starts)
+            return Episode(_ids(spans), loss_mask, reward, starts=starts)
         ends = np.cumsum([len(span.ids) for span in spans if span.trained])
         token_rewards = np.bincount(np.maximum(ends - 1, 0), reward)
-        return Episode(_ids(spans), chosen, sum(reward), starts=starts, token_rewards=token_rewards)
+        return Episode(_ids(spans), loss_mask, sum(reward), starts=starts, token_rewards=token_rewards)
 
     def _split(self, document: Episode) -> list[Episode]:
         """Every token is trained once. A piece begins with BOS if the model has one, or else with the token before."""
@@ -130,7 +129,7 @@ class Reader(Drafter):
             raise UnusableRow(f"are longer than data.max_length={self.max_length} tokens")
         tokens, size = document.tokens, self.max_length - 1
         return [
-            Episode.of([tokens[0 if self.codec.adds_bos else start - 1]], tokens[start : start + size])
+            Episode.of([tokens[0 if self.encoder.adds_bos else start - 1]], tokens[start : start + size])
             for start in range(1, len(tokens), size)
         ]
 
@@ -141,28 +140,28 @@ class Reader(Drafter):
         else:
             prompt = 0 if any(episode.starts for episode in episodes) else len(episodes[0].prompt)
             cut = self._start_of_prompt(excess, prompt, "", draft)
-        return [replace(e, tokens=np.delete(e.tokens, cut), chosen=np.delete(e.chosen, cut)) for e in episodes]
+        return [replace(e, tokens=np.delete(e.tokens, cut), loss_mask=np.delete(e.loss_mask, cut)) for e in episodes]
 
     def _prompt_ids(self, draft: Draft, has_episodes: bool) -> np.ndarray | None:
         if draft.chat:
-            ids = np.array(self.codec.encode(draft.prompt_texts[0]), np.int32)
+            ids = np.array(self.encoder.encode(draft.prompt_texts[0]), np.int32)
         else:
-            ids = _ids(self.codec.dialogue(draft.prompt_texts, end_every_answer=self.settings.end_every_answer))
-        if (excess := len(ids) + self.reply_length - self.max_length) <= 0:
+            ids = _ids(self.encoder.dialogue(draft.prompt_texts, end_every_answer=self.settings.end_every_answer))
+        if (excess := len(ids) + self.max_new_tokens - self.max_length) <= 0:
             return ids
         try:
-            reply = f", with generation.max_new_tokens={self.reply_length}"
-            return np.delete(ids, self._start_of_prompt(excess, len(ids), reply, draft))
+            completion = f", with generation.max_new_tokens={self.max_new_tokens}"
+            return np.delete(ids, self._start_of_prompt(excess, len(ids), completion, draft))
         except UnusableRow as reason:
             if not (self.lenient and has_episodes):
                 raise
-            draft.notes.add(f"{reason}, and so give a loss but get no reply")
+            draft.notes.add(f"{reason}, and so give a loss but get no completion")
             return None
 
-    def _start_of_prompt(self, excess: int, prompt: int, reply: str, draft: Draft) -> slice:
+    def _start_of_prompt(self, excess: int, prompt: int, completion: str, draft: Draft) -> slice:
         """The tokens to cut. A prompt keeps its first token, which may be BOS, and at least its last."""
         if not self.settings.shorten or excess > prompt - 2:
-            raise UnusableRow(f"are longer than data.max_length={self.max_length} tokens{reply}")
+            raise UnusableRow(f"are longer than data.max_length={self.max_length} tokens{completion}")
         draft.notes.add(f"lose the start of their prompt to data.max_length={self.max_length}")
         return slice(1, 1 + excess)
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl.batch import Episode
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
+from nemo_rl.types.episode import Episode
 
 _ARROW = "__arrow__"  # the key of a value that JSON has no type for, such as a date in a Parquet file
 
 
 def dump(row: Row, with_extra: bool) -> bytes:
     prompt = np.empty(0, np.int32) if row.prompt_ids is None else row.prompt_ids
-    episodes = [[len(e.tokens), e.reward, e.rival, e.starts, _sparse(e.token_rewards)] for e in row.episodes]
+    episodes = [[len(e.tokens), e.reward, e.rejected, e.starts, _sparse(e.token_rewards)] for e in row.episodes]
     about = [
         row.prompt,
         row.prompt_text,
@@ -25,7 +25,7 @@ def dump(row: Row, with_extra: bool) -> bytes:
         row.document,
         episodes,
     ]
-    arrays = [prompt, *(e.tokens for e in row.episodes), *(np.packbits(e.chosen) for e in row.episodes)]
+    arrays = [prompt, *(e.tokens for e in row.episodes), *(np.packbits(e.loss_mask) for e in row.episodes)]
     return b"".join([_ENCODER.encode(about).encode(errors="surrogatepass"), b"\n", *(x.tobytes() for x in arrays)])
 
 
@@ -37,10 +37,10 @@ def load(data: bytes, number: int) -> Row:
     ends = np.cumsum([prompt_length, *(episode[0] for episode in described)])
     prompt_ids, *tokens, _ = np.split(np.frombuffer(arrays, np.int32, ends[-1]).copy(), ends)
     masks, episodes = np.frombuffer(arrays, np.uint8, offset=4 * ends[-1]), []
-    for ids, (length, reward, rival, starts, rewards) in zip(tokens, described, strict=True):
-        chosen, masks = np.unpackbits(masks, count=length).astype(bool), masks[-(-length // 8) :]
+    for ids, (length, reward, rejected, starts, rewards) in zip(tokens, described, strict=True):
+        loss_mask, masks = np.unpackbits(masks, count=length).astype(bool), masks[-(-length // 8) :]
         token_rewards = rewards and np.bincount(rewards[0], rewards[1])
-        episodes.append(Episode(ids, chosen, reward, number, None, token_rewards, rival, tuple(starts)))
+        episodes.append(Episode(ids, loss_mask, reward, number, None, token_rewards, rejected, tuple(starts)))
     return Row(prompt, text, None if prompt is None else prompt_ids, tuple(episodes), extra, chat, document)
 
 

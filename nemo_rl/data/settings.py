@@ -33,7 +33,7 @@ class DataSettings(Settings):
     eval: Annotated[tuple[Location, ...], BeforeValidator(listed)] = ()
     """The same. If it has no prompts, a reward or judge gets the task's, or else up to 64 from training."""
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """With no `data.eval`, the share of rows to evaluate on and not train on."""
+    """With no `data.eval`, the fraction of rows to evaluate on and not train on."""
     eval_replies: NonNegativeInt | Literal["auto"] | None = "auto"
     """How many evaluation rows get a completion; `null` for all. `auto` is 256, or 16 if nothing scores them."""
     columns: ColumnSettings = ColumnSettings()

@@ -7,7 +7,7 @@ import multiprocessing
 import os
 import signal
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -23,6 +23,7 @@ from nemo_rl.data import cache, serialization
 from nemo_rl.data.files import Records
 from nemo_rl.data.formats import is_blank
 from nemo_rl.data.rows import Reader, Row
+from nemo_rl.data.settings import DataSettings
 from nemo_rl.data.text import Record
 from nemo_rl.errors import UserError
 from nemo_rl.imports import uncollected
@@ -39,19 +40,19 @@ class Lengths(NamedTuple):
 
     prompt: float
     tokens: float
-    chosen: float
+    trained: float
     longest: int
 
     @classmethod
     def of(cls, row: Row) -> "Lengths":
         prompt = len(row.episodes[0].prompt if row.episodes else row.prompt_ids)  # type: ignore[arg-type]
         answers = [episode.packed_length + 1 - prompt for episode in row.episodes]
-        chosen = sum(len(episode.actions) for episode in row.episodes)
-        return cls(prompt, prompt + sum(answers), chosen, prompt + max(answers, default=0))
+        trained = sum(episode.num_trained for episode in row.episodes)
+        return cls(prompt, prompt + sum(answers), trained, prompt + max(answers, default=0))
 
 
 @dataclass(frozen=True)
-class Facts:
+class DatasetStatistics:
     """What every rank knows of the training rows."""
 
     size: int = 0
@@ -62,6 +63,15 @@ class Facts:
     chat: bool | None = None  # whether most are chats
     lengths: Lengths | None = None  # the means, and the longest of all
     any_chat: bool = False
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """What an algorithm may know of the data besides the rows of a step."""
+
+    statistics: DatasetStatistics
+    settings: DataSettings
+    sample: Callable[[int], list[Row]]  # gives at most that many rows, the same at every call and on every rank
 
 
 Tally = dict[str, dict[str, list[Any]]]
@@ -108,13 +118,16 @@ def _sizes(folder: Path) -> list[int]:
 def prepare(records: Records, reader: Reader, processes: int = 1, only: Collection[int] | None = None) -> Store:
     """The rows of all records, or of those numbered in `only`: from the cache, if they were made before."""
     here = Path(__file__).parent
-    code = [version("transformers"), *map(storage.file_digest, [here.parent / "batch.py", *sorted(here.glob("*.py"))])]
-    limits = repr(replace(reader, codec=None, settings=reader.settings.of_encoding()))  # type: ignore[arg-type]
-    inputs = [code, records.digest, reader.codec.digest, limits, only and sorted(only)]
+    code = [
+        version("transformers"),
+        *map(storage.file_digest, [here.parent / "types/episode.py", *sorted(here.glob("*.py"))]),
+    ]
+    limits = repr(replace(reader, encoder=None, settings=reader.settings.of_encoding()))  # type: ignore[arg-type]
+    inputs = [code, records.digest, reader.encoder.digest, limits, only and sorted(only)]
 
     def fill(folder: Path) -> None:
-        chosen = (item for item in enumerate(records) if only is None or item[0] in only)
-        _write(_chunks(chosen, (reader, len(records.given)), processes), folder)
+        trained = (item for item in enumerate(records) if only is None or item[0] in only)
+        _write(_chunks(trained, (reader, len(records.given)), processes), folder)
 
     key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
     return cache.fetch(key, fill, lambda folder: Store(folder, records, reader))

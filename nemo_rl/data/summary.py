@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 from itertools import groupby, pairwise
 
 from nemo_rl import console
-from nemo_rl.batch import Episode
-from nemo_rl.data.codec import Codec
+from nemo_rl.data.encoder import ChatEncoder
 from nemo_rl.data.files import Records
 from nemo_rl.data.rows import Row
 from nemo_rl.data.store import Store
 from nemo_rl.errors import UserError
+from nemo_rl.types.episode import Episode
 
 _SPAN_CHARACTERS = 400
 _MAX_SPANS, _MAX_SEQUENCES, _MAX_NAMES = 8, 3, 30
@@ -65,35 +65,37 @@ def _check_spelling(store: Store, key: str) -> None:
             raise UserError(f"{key} spells one column in several ways: {', and '.join(found)}. Use one spelling.")
 
 
-def preview(store: Store, first: int, codec: Codec) -> None:
+def preview(store: Store, first: int, encoder: ChatEncoder) -> None:
     """The row numbered `first`, and the first row of each other form that the data has."""
     forms = defaultdict(list)
     for form, (count, _, number) in store.tally["forms"].items():
         if number != first and count < store.records:
             forms[number].append(form)
-    _show("The first row, with [[its trained tokens]] marked:", store[first], codec)
+    _show("The first row, with [[its trained tokens]] marked:", store[first], encoder)
     for number in sorted(forms):
-        _show(f"The first row {', and the first '.join(forms[number])}:", store[number], codec)
+        _show(f"The first row {', and the first '.join(forms[number])}:", store[number], encoder)
 
 
-def _show(title: str, row: Row, codec: Codec) -> None:
-    lines = [line for episode in row.episodes for line in _marked(episode, codec)]
+def _show(title: str, row: Row, encoder: ChatEncoder) -> None:
+    lines = [line for episode in row.episodes for line in _marked(episode, encoder)]
     if row.prompt_ids is not None and not lines:
-        lines.append(f"{_text(row.prompt_ids.tolist(), codec)}[[the sampled completion]]")
+        lines.append(f"{_text(row.prompt_ids.tolist(), encoder)}[[the sampled completion]]")
     console.say("\n  ".join([title, *lines]))
 
 
-def _marked(episode: Episode, codec: Codec) -> list[str]:
+def _marked(episode: Episode, encoder: ChatEncoder) -> list[str]:
     """A line for each sequence."""
     lines = []
     for start, end in pairwise([0, *episode.starts, len(episode.tokens)][: _MAX_SEQUENCES + 1]):
-        marked = zip(episode.tokens[start:end].tolist(), episode.chosen[start:end], strict=True)
-        spans = [([token for token, _ in span], chosen) for chosen, span in groupby(marked, lambda x: x[1])]
-        shown = [f"[[{_text(ids, codec)}]]" if chosen else _text(ids, codec) for ids, chosen in spans[:_MAX_SPANS]]
+        marked = zip(episode.tokens[start:end].tolist(), episode.loss_mask[start:end], strict=True)
+        spans = [([token for token, _ in span], trained) for trained, span in groupby(marked, lambda x: x[1])]
+        shown = [
+            f"[[{_text(ids, encoder)}]]" if trained else _text(ids, encoder) for ids, trained in spans[:_MAX_SPANS]
+        ]
         lines.append("".join(shown) + "…" * (len(spans) > _MAX_SPANS))
     return lines + ["…"] * (len(episode.starts) >= _MAX_SEQUENCES)
 
 
-def _text(ids: list[int], codec: Codec) -> str:
-    whole, half = codec.decode(ids), _SPAN_CHARACTERS // 2
+def _text(ids: list[int], encoder: ChatEncoder) -> str:
+    whole, half = encoder.decode(ids), _SPAN_CHARACTERS // 2
     return console.printable(whole if len(whole) <= _SPAN_CHARACTERS else f"{whole[:half]}…{whole[-half:]}")

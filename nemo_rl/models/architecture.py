@@ -16,7 +16,7 @@ class Family:
     """What one `model_type` calls things."""
 
     describe: Callable[[Any], "Architecture"]
-    stem: str  # of its classes in transformers
+    class_prefix: str  # of its classes in transformers
     fields: frozenset[str]  # config fields that `describe` reads, or that do not change the model
     fixed: Mapping[str, Any]  # config fields that may have this value only
     trunk: str  # prefix of every tensor but the output layer; files may leave it out
@@ -60,7 +60,7 @@ class Architecture:
         return len(self.family.linears["qkv"]) == 1
 
     def fits(self, tensor: int) -> bool:
-        """Ranks share the rows of each matrix evenly, even where that cuts through a head."""
+        """Ranks split the rows of each matrix evenly, even where that cuts through a head."""
         sizes = (self.heads if self.interleaved else self.kv_heads * self.head_size, self.ffn)
         return tensor <= self.heads and not any(size % tensor for size in sizes)
 
@@ -75,7 +75,7 @@ class Architecture:
             raise UserError(f"parallel.pipeline={pipeline} is more than {owner}'s {self.layers} layers. Lower it.")
 
     def attended(self, rank: int, ranks: int) -> tuple[range, range]:
-        """The query heads, and the key/value heads, that a tensor-parallel rank needs for its share of the output."""
+        """The query heads, and the key/value heads, that a tensor-parallel rank needs for its shard of the output."""
         group = self.heads // self.kv_heads
         first, end = self.heads * rank // ranks, -(-self.heads * (rank + 1) // ranks)
         keys = range(first // group, -(-end // group))

@@ -9,8 +9,8 @@ from typing import Any
 
 from nemo_rl import storage
 from nemo_rl.errors import UserError
+from nemo_rl.models.pretrained import PretrainedModel, with_q_head
 from nemo_rl.models.settings import ModelSettings
-from nemo_rl.models.source import Source, with_q_head
 from nemo_rl.models.tensors import TensorFiles
 
 FORMAT = 2
@@ -87,15 +87,15 @@ class Checkpoint:
             raise self._damaged("its chat template is not a template")
         return ModelSettings.parse(self.state["model"])
 
-    def check_base(self, source: Source) -> None:
+    def check_base(self, pretrained: PretrainedModel) -> None:
         try:
-            same = source.fingerprint() == self.state["run"]["identity"]["model.path"]
+            same = pretrained.fingerprint() == self.state["run"]["identity"]["model.path"]
         except OSError:
             same = False
         if not same:
             raise UserError(
-                f"{source.path} is not the base model of {self.folder}, or has changed since. The checkpoint is whole: "
-                "name the model that the run began with in model.path."
+                f"{pretrained.path} is not the base model of {self.folder}, or has changed since. "
+                "The checkpoint is whole: name the model that the run began with in model.path."
             )
 
     def _damaged(self, cause: object) -> DamagedCheckpoint:

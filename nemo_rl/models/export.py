@@ -22,8 +22,8 @@ from nemo_rl.models.adapter import write_adapter
 from nemo_rl.models.architecture import SCORE, stored_shapes
 from nemo_rl.models.checkpoint import MODEL_FOLDER, WEIGHTS, Checkpoint
 from nemo_rl.models.kl_curve import KLCurve
+from nemo_rl.models.pretrained import EXPORT_FILE, HEADS_FILE, UNSTEERED, PretrainedModel
 from nemo_rl.models.rounding import change_kept
-from nemo_rl.models.source import EXPORT_FILE, HEADS_FILE, UNSTEERED, Source
 from nemo_rl.models.tensors import write_model
 from nemo_rl.settings import Location, Settings
 
@@ -53,7 +53,9 @@ class ExportSettings(ExportOptions):
     model: _Base = _Base()
 
 
-def export(checkpoint: Checkpoint, find_base: Callable[[], Source], folder: Path, options: ExportOptions) -> str:
+def export(
+    checkpoint: Checkpoint, find_base: Callable[[], PretrainedModel], folder: Path, options: ExportOptions
+) -> str:
     """The base model is looked for only if it is needed. Gives the rest of a sentence that says it was exported."""
     staged, made = storage.scratch(folder), _Export(checkpoint, find_base, options)
     if not (options.merged or made.adapter):
@@ -95,7 +97,10 @@ def export_to(checkpoint: Checkpoint, base_path: Callable[[], str], settings: Ex
         raise UserError(f"algorithm.beta and algorithm.kl_budget are for ILQL, which did not train {checkpoint.folder}")
     checkpoint.verify()
     return export(
-        checkpoint, lambda: Source(base_path(), checkpoint.model.chat_template, unsteered=steers), folder, settings
+        checkpoint,
+        lambda: PretrainedModel(base_path(), checkpoint.model.chat_template, unsteered=steers),
+        folder,
+        settings,
     )
 
 
@@ -106,11 +111,15 @@ def exported_step(folder: Path) -> int | None:
 
 
 class _Export:
-    def __init__(self, checkpoint: Checkpoint, find_base: Callable[[], Source], options: ExportOptions) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, find_base: Callable[[], PretrainedModel], options: ExportOptions
+    ) -> None:
         self._checkpoint, self._find_base, self.remark = checkpoint, find_base, ""
         described = checkpoint.folder / MODEL_FOLDER
-        self._source = Source(str(described)) if described.exists() else self._base  # of the config and tokenizer
-        self._family = self._source.architecture.family
+        self._pretrained = (
+            PretrainedModel(str(described)) if described.exists() else self._base
+        )  # of the config and tokenizer
+        self._family = self._pretrained.architecture.family
         self._names = [name.removeprefix(WEIGHTS) for name in checkpoint.tensors.shapes if name.startswith(WEIGHTS)]
         self._classifier = SCORE in self._names
         self.adapter = {name: self._read(name) for name in self._names if ".lora_" in name}
@@ -125,7 +134,7 @@ class _Export:
             settings["beta"] = KLCurve(**curve).strength(settings["beta"], settings.get("kl_budget"))
 
     @cached_property
-    def _base(self) -> Source:
+    def _base(self) -> PretrainedModel:
         base = self._find_base()
         self._checkpoint.check_base(base)
         return base
@@ -155,7 +164,7 @@ class _Export:
             home = folder / "adapter" if merged else folder
             write_adapter(home, tensors, self._checkpoint.model.lora, self._base.path, self._family.transposed)
         if self._head_settings:
-            untied = self._foldable and not self._source.architecture.tied
+            untied = self._foldable and not self._pretrained.architecture.tied
             unsteered = {UNSTEERED: self._output_layer().to(getattr(torch, self._dtype))} if untied else {}
             save_file(self._heads | unsteered, folder / HEADS_FILE)
         if merged:
@@ -166,13 +175,13 @@ class _Export:
         about = {"step": self._checkpoint.step, "algorithm": self._head_settings}
         if self._steering:
             shutil.copyfile(Path(__file__).with_name("steering.py"), folder / "steering.py")
-            folding = {"folded": merged and self._foldable, "tied_embeddings": self._source.architecture.tied}
+            folding = {"folded": merged and self._foldable, "tied_embeddings": self._pretrained.architecture.tied}
             about["steering"] = self._steering | folding
         about |= {"trained_with": state["run"]["identity"]["algorithm"], "chat": state["algorithm"].get("chat")}
         _write_json(folder / EXPORT_FILE, about)
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
-        table = self._source.architecture.weights(language=not self._classifier)
+        table = self._pretrained.architecture.weights(language=not self._classifier)
         output = f"{self._family.output}.weight"
         if self._foldable:
             from nemo_rl.models.steering import steered_output  # which loads much of transformers
@@ -189,29 +198,29 @@ class _Export:
             yield name, tensor.to(getattr(torch, self._dtype))
 
     def _output_layer(self) -> Tensor:
-        (name,) = self._source.architecture.weights()["output_layer.weight"].shapes()
+        (name,) = self._pretrained.architecture.weights()["output_layer.weight"].shapes()
         return self._read(name)
 
     def _tokenizer(self) -> Any:
         """A classifier is read at the last id that is not padding, so its padding must not be an end of text."""
-        tokenizer = copy.deepcopy(self._source.tokenizer)
+        tokenizer = copy.deepcopy(self._pretrained.tokenizer)
         if self._classifier:
             ids = (tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id, *range(len(tokenizer))[::-1])
-            tokenizer.pad_token_id = next(token for token in ids if token not in {None, *self._source.eos_ids})
+            tokenizer.pad_token_id = next(token for token in ids if token not in {None, *self._pretrained.eos_ids})
         return tokenizer
 
     def _config(self, tokenizer: Any) -> dict[str, Any]:
-        config = {name: value for name, value in self._source.config.items() if name != "torch_dtype"}
+        config = {name: value for name, value in self._pretrained.config.items() if name != "torch_dtype"}
         kind = "ForSequenceClassification" if self._classifier else self._family.language
         if self._classifier:
             config.pop("_num_labels", None)
             config |= {"id2label": {0: "reward"}, "label2id": {"reward": 0}, "pad_token_id": tokenizer.pad_token_id}
         config |= {"tie_word_embeddings": False} if self._foldable else {}
-        return config | {"architectures": [self._family.stem + kind], "dtype": self._dtype}
+        return config | {"architectures": [self._family.class_prefix + kind], "dtype": self._dtype}
 
     def _generation_config(self) -> dict[str, Any]:
         """The base model's, stopping at every id and string that ended a completion in training."""
-        config = {"bos_token_id": self._source.config.get("bos_token_id")} | self._source.generation_config
+        config = {"bos_token_id": self._pretrained.config.get("bos_token_id")} | self._pretrained.generation_config
         stops = self._checkpoint.state["run"]["identity"].get("generation.stop")
         return config | {"eos_token_id": self._eos_token_id} | ({"stop_strings": stops} if stops else {})
 
@@ -219,7 +228,7 @@ class _Export:
     def _eos_token_id(self) -> int | list[int]:
         state = self._checkpoint.state
         taught = [*state["algorithm"].get("stop_ids", ()), *state["run"]["identity"].get("generation.eos_ids", ())]
-        ends = sorted(self._source.eos_ids.union(taught))
+        ends = sorted(self._pretrained.eos_ids.union(taught))
         return ends if len(ends) > 1 else ends[0]
 
 

@@ -30,12 +30,12 @@ class Rotary:
         rope, positions = config.rope_parameters, config.max_position_embeddings
         if (kind := rope["rope_type"]) not in _SCALINGS:
             raise UserError(f"rope_type {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
-        share = rope.get("partial_rotary_factor", 1)
+        fraction = rope.get("partial_rotary_factor", 1)
         known = _SCALINGS[kind] | {"rope_type", "type", "rope_theta"}
-        if unknown := set(rope) - known - ({"partial_rotary_factor"} if partial or share == 1 else set()):
+        if unknown := set(rope) - known - ({"partial_rotary_factor"} if partial or fraction == 1 else set()):
             raise UserError(f"the rotary field {min(unknown)!r} is not understood")
         if kind == "default":
-            size = int(head_size * share)
+            size = int(head_size * fraction)
             pairs = torch.arange(0, size, 2, dtype=torch.float32, device="cpu")
             return cls(tuple((1.0 / rope["rope_theta"] ** (pairs / size)).tolist()), 1.0, positions)
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS

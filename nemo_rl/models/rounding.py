@@ -4,7 +4,7 @@ import torch
 
 from nemo_rl.models.checkpoint import WEIGHTS, Checkpoint
 from nemo_rl.models.tensors import TensorFiles
-from nemo_rl.models.weight import Box
+from nemo_rl.models.weight import TensorSlice
 
 _ROWS = 256  # of each tensor, which is enough for a mean
 
@@ -18,8 +18,8 @@ def change_kept(checkpoint: Checkpoint, base: TensorFiles) -> float:
     for name, (rows, *columns) in base.shapes.items():
         if WEIGHTS + name in checkpoint.tensors:
             start, trained = torch.empty(2, min(rows, _ROWS), *columns, dtype=torch.float32, device="cpu")
-            base.fill(Box(name, (0,) * start.dim(), start))
-            checkpoint.tensors.fill(Box(WEIGHTS + name, (0,) * start.dim(), trained))
+            base.fill(TensorSlice(name, (0,) * start.dim(), start))
+            checkpoint.tensors.fill(TensorSlice(WEIGHTS + name, (0,) * start.dim(), trained))
             exact, rounded = trained - start, trained.bfloat16().float() - start.bfloat16().float()
             error += (rounded - exact).double().square().sum().item()
             change += exact.double().square().sum().item()

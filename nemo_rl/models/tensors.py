@@ -1,4 +1,4 @@
-"""Named tensors in safetensors files, whole or in boxes. Only the bytes asked for are read."""
+"""Named tensors in safetensors files, whole or in slices. Only the bytes asked for are read."""
 
 import json
 from collections import defaultdict
@@ -11,15 +11,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nemo_rl import budgets
 from nemo_rl.errors import UserError
-from nemo_rl.models.weight import Box
+from nemo_rl.models import budgets
+from nemo_rl.models.weight import TensorSlice
 
 INDEX_FILE = "model.safetensors.index.json"
 
 
 class TensorFiles:
-    """A key is a tensor's name, or `name@row,column` for the box that starts there."""
+    """A key is a tensor's name, or `name@row,column` for the slice that starts there."""
 
     def __init__(self, paths: Iterable[Path], rename: Callable[[str], str] = str) -> None:
         self._boxes: dict[str, list[tuple[Path, str, tuple[int, ...], list[int]]]] = defaultdict(list)
@@ -47,24 +47,24 @@ class TensorFiles:
         self.shapes.pop(name, None)
         self.shapes |= {name: others.shapes[other_name]} if other_name in others else {}
 
-    def fill(self, box: Box) -> None:
+    def fill(self, piece: TensorSlice) -> None:
         filled = 0
-        for path, key, offset, size in self._boxes[box.name]:
-            low = list(map(max, offset, box.offset))
-            high = [min(at + extent, want.stop) for at, extent, want in zip(offset, size, box.region, strict=True)]
+        for path, key, offset, size in self._boxes[piece.name]:
+            low = list(map(max, offset, piece.offset))
+            high = [min(at + extent, want.stop) for at, extent, want in zip(offset, size, piece.region, strict=True)]
             if all(a < b for a, b in zip(low, high, strict=True)):
                 theirs, ours = (
                     tuple(slice(a - at, b - at) for a, b, at in zip(low, high, corner, strict=True))
-                    for corner in (offset, box.offset)
+                    for corner in (offset, piece.offset)
                 )
                 with safe_open(path, "pt") as file:
-                    filled += box.view[ours].copy_(file.get_slice(key)[theirs]).numel()
-        if filled != box.view.numel():
-            raise UserError(f"the stored tensor {box.name} is missing or incomplete")
+                    filled += piece.view[ours].copy_(file.get_slice(key)[theirs]).numel()
+        if filled != piece.view.numel():
+            raise UserError(f"the stored tensor {piece.name} is missing or incomplete")
 
     def read(self, name: str) -> Tensor:
         whole = torch.empty(self.shapes[name], dtype=torch.float32, device="cpu")
-        self.fill(Box(name, (0,) * whole.dim(), whole))
+        self.fill(TensorSlice(name, (0,) * whole.dim(), whole))
         return whole
 
     def same(self, name: str, other: str) -> bool:
@@ -74,8 +74,8 @@ class TensorFiles:
         rows, columns = self.shapes[name]
         for start in range(0, rows, 1024):
             pair = torch.empty(2, min(1024, rows - start), columns, device="cpu")
-            self.fill(Box(name, (start, 0), pair[0]))
-            self.fill(Box(other, (start, 0), pair[1]))
+            self.fill(TensorSlice(name, (start, 0), pair[0]))
+            self.fill(TensorSlice(other, (start, 0), pair[1]))
             if not torch.equal(*pair):
                 return False
         return True
@@ -91,8 +91,8 @@ class TensorFiles:
                 raise UserError(f"{owner} has {name} of shape {list(self.shapes[name])}, not {list(shape)}")
 
 
-def box_key(box: Box) -> str:
-    return f"{box.name}@{','.join(map(str, box.offset))}"
+def slice_key(piece: TensorSlice) -> str:
+    return f"{piece.name}@{','.join(map(str, piece.offset))}"
 
 
 def write_tensors(

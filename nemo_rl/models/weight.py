@@ -1,6 +1,6 @@
 """Where the elements of one parameter lie in named, whole tensors.
 
-Import, checkpoints and export all go through `Weight.boxes`, so no layout is ever stored.
+Import, checkpoints and export all go through `Weight.slices`, so no layout is ever stored.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Box(NamedTuple):
+class TensorSlice(NamedTuple):
     """A view of local memory, and the place that it has in the whole tensor `name`."""
 
     name: str
@@ -22,7 +22,7 @@ class Box(NamedTuple):
         return tuple(slice(at, at + size) for at, size in zip(self.offset, self.view.shape, strict=True))
 
 
-def vocabulary_share(vocabulary: int, ranks: int) -> int:
+def vocabulary_shard_size(vocabulary: int, ranks: int) -> int:
     """Rows on each rank: a multiple of 8, which GPU matrix kernels need for their full speed."""
     return -(-vocabulary // (8 * ranks)) * 8
 
@@ -32,8 +32,8 @@ class Weight:
     """A matrix [rows, columns], or a vector, whose rows are stacked from `parts`.
 
     A part is a stored tensor's name and a row count. A repeated name continues in that tensor.
-    With `split` 0 each tensor-parallel rank holds a share of the rows of every part, and with 1 a
-    share of the columns.
+    With `split` 0 each tensor-parallel rank holds a shard of the rows of every part, and with 1 a
+    shard of the columns.
     """
 
     parts: tuple[tuple[str, int], ...]
@@ -57,26 +57,30 @@ class Weight:
     def _rows(self, count: int, ranks: int) -> int:
         if self.split != 0:
             return count
-        return vocabulary_share(count, ranks) if self.padded else count // ranks
+        return vocabulary_shard_size(count, ranks) if self.padded else count // ranks
 
-    def boxes(self, flat: Tensor, first: int, rank: int, ranks: int) -> Iterator[Box]:
-        """Cut `flat`, the elements of a rank's share from number `first` on, into boxes. Padding is in none."""
+    def slices(self, flat: Tensor, first: int, rank: int, ranks: int) -> Iterator[TensorSlice]:
+        """Cut `flat`, the elements of a rank's shard from number `first` on, into slices. Padding is in none."""
         width = 1 if self.columns is None else self.local_shape(ranks)[1]
         for row, column, block in _rectangles(flat, first, width):
             local, before = 0, dict.fromkeys(self.shapes(), 0)
             for name, count in self.parts:
-                share = self._rows(count, ranks)
-                start = rank * share if self.split == 0 else 0
-                low, high = max(row, local), min(row + len(block), local + min(share, count - start))
+                shard_rows = self._rows(count, ranks)
+                start = rank * shard_rows if self.split == 0 else 0
+                low, high = max(row, local), min(row + len(block), local + min(shard_rows, count - start))
                 if low < high:
                     view = block[low - row : high - row]
                     top = before[name] + start + low - local
                     left = column + (rank * width if self.split == 1 else 0)
                     if self.columns is None:
-                        yield Box(name, (top,), view[:, 0])
+                        yield TensorSlice(name, (top,), view[:, 0])
                     else:
-                        yield (Box(name, (left, top), view.T) if self.transposed else Box(name, (top, left), view))
-                local += share
+                        yield (
+                            TensorSlice(name, (left, top), view.T)
+                            if self.transposed
+                            else TensorSlice(name, (top, left), view)
+                        )
+                local += shard_rows
                 before[name] += count
 
 

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from nemo_rl import storage
 from nemo_rl.errors import UserError
 from nemo_rl.page.charts import COLORS, draw_charts
-from nemo_rl.page.replies import gather_replies
+from nemo_rl.page.completions import gather_completions
 from nemo_rl.page.run import differences, read_runs
 
 # Controls, marks that reorder or hide text, and halves of characters. Joiners stay: emoji and Persian need them.
@@ -54,7 +54,7 @@ def _render(folders: Sequence[Path]) -> str:
         differences=differences(runs),
         charts=charts,
         unplotted=unplotted,
-        replies=gather_replies(runs),
+        completions=gather_completions(runs),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from nemo_rl.page.run import Run
+from nemo_rl.page.run import RunResults
 
 COLORS = ("#1f6fd0", "#e06c00", "#14916b", "#c93a86", "#7a52cc", "#8a6a1c", "#00a0bd", "#cf2e2e", "#5c6673", "#7d9c00")
 MAX_CHARTS, MAX_POINTS = 40, 300
@@ -42,7 +42,7 @@ class Chart:
     notes: list[str]
 
 
-def draw_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[str]]:
+def draw_charts(runs: Sequence[RunResults]) -> tuple[list[Chart], list[str]]:
     """The charts, and the metrics that have none."""
     import matplotlib.style
 
@@ -65,7 +65,7 @@ def thin(curve: np.ndarray) -> np.ndarray:
     return np.stack([middle, mean, np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)])
 
 
-def _chart(metric: str, runs: Sequence[Run]) -> Chart:
+def _chart(metric: str, runs: Sequence[RunResults]) -> Chart:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(3.7, 2.1))
@@ -90,7 +90,7 @@ def _chart(metric: str, runs: Sequence[Run]) -> Chart:
     return Chart(metric, Markup(svg[svg.index("<svg") :].replace("<g id=", "<g class=")), list(dict.fromkeys(notes)))
 
 
-def _draw(axes: Any, metric: str, run: Run, index: int) -> Iterator[str]:
+def _draw(axes: Any, metric: str, run: RunResults, index: int) -> Iterator[str]:
     """Add one run to a chart, and yield what a reader must know about it."""
     curve, color = run.curves[metric], COLORS[index]
     steps, mean, low, high = thin(curve)

@@ -18,7 +18,7 @@ from nemo_rl.settings import flatten
 _TOTALS = ("time/step", "time/eval", "time/eval_generation")
 
 
-class Run:
+class RunResults:
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
         self.settings = _read_settings(path / "config.yaml")
@@ -50,7 +50,7 @@ class Run:
         return dict(sorted(phases.items(), key=lambda phase: -phase[1])) | {"other": phases.get("other", 0.0) + rest}
 
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
+def read_runs(folders: Sequence[Path]) -> list[RunResults]:
     """Each is named by as much of the end of its path as tells it from the others."""
     for folder in folders:
         if not (folder / "metrics.jsonl").is_file() and not (folder / "run.json").is_file():
@@ -62,11 +62,11 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
         depth = 1
         while any(other != path and other.parts[-depth:] == path.parts[-depth:] for other in paths):
             depth += 1
-        runs.append(Run(path, str(Path(*path.parts[-depth:]))))
+        runs.append(RunResults(path, str(Path(*path.parts[-depth:]))))
     return runs
 
 
-def differences(runs: Sequence[Run]) -> dict[str, list[str]]:
+def differences(runs: Sequence[RunResults]) -> dict[str, list[str]]:
     """Each run's value of the settings that differ; empty where a run has no such setting."""
     table = {
         key: [json.dumps(run.settings[key], ensure_ascii=False) if key in run.settings else "" for run in runs]

@@ -5,24 +5,25 @@ from contextlib import suppress
 from dataclasses import replace
 
 from nemo_rl.errors import UserError
-from nemo_rl.planning.memory import GIB, Estimate, Layout
+from nemo_rl.launch.machine import GIB
+from nemo_rl.planning.memory import Estimate, Layout
 
 HEADROOM = 0.9  # of a device's memory, since activations are only estimated
 
 
 def cost(job: Estimate) -> float:
-    """The time of a step against an ideal 1. A rule of thumb: only the pipeline's idle share is exact."""
+    """The time of a step against an ideal 1. A rule of thumb: only the pipeline's bubble is exact."""
     layout = job.layout
-    exchanges = 1 + 0.15 * math.log2(layout.tensor) + 0.03 * math.log2(layout.pipeline)
+    communication = 1 + 0.15 * math.log2(layout.tensor) + 0.03 * math.log2(layout.pipeline)
     bubble = (job.micro_batches + layout.pipeline - 1) / job.micro_batches
-    idle = max(1, job.replicas * job.algorithm.passes[1] / (job.rows * max(1, job.replies)))
-    return exchanges * bubble * idle * (4 / 3 if layout.recompute else 1)
+    idle = max(1, job.replicas * job.algorithm.passes[1] / (job.rows * max(1, job.completions_per_row)))
+    return communication * bubble * idle * (4 / 3 if layout.recompute else 1)
 
 
 def ranked(job: Estimate) -> list[Estimate]:
     """Those that fit with room to spare, fastest first; then the others, smallest first."""
     machine, found = job.machine, []
-    for tensor in _divisors(machine.devices):  # tensor ranks exchange too much to lie on several nodes
+    for tensor in _divisors(machine.devices):  # tensor ranks communicate too much to lie on several nodes
         for pipeline in _divisors(machine.devices * machine.nodes // tensor):
             with suppress(UserError):
                 job.algorithm.check_layout(tensor, pipeline)

@@ -5,26 +5,17 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from nemo_rl import budgets
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.data.store import Lengths
+from nemo_rl.launch.machine import GIB, Machine
+from nemo_rl.models import budgets
 from nemo_rl.models.architecture import stored_shapes
-from nemo_rl.models.weight import Weight, vocabulary_share
-from nemo_rl.parameters import head_weights, parameters, pipeline_depth, spans
-from nemo_rl.policy import Blueprint
+from nemo_rl.models.parameters import head_weights, parameters, pipeline_depth, stage_layers
+from nemo_rl.models.spec import ModelSpec
+from nemo_rl.models.weight import Weight, vocabulary_shard_size
 
-GIB = 2**30
 PARTS = ("weights", "gradients", "optimizer", "reference", "heads", "other models", "activations", "cache", "runtime")
 _RUNTIME = {"cpu": int(0.6 * GIB), "cuda": 3 * GIB, "hpu": 3 * GIB}  # libraries, or the device's context and buffers
-
-
-@dataclass(frozen=True)
-class Machine:
-    kind: str
-    devices: int  # on each node
-    nodes: int
-    precision: str
-    memory: int  # for each rank
 
 
 @dataclass(frozen=True)
@@ -51,18 +42,18 @@ class Estimate:
 
     @property
     def max_tokens(self) -> int:
-        return self.budget or self.algorithm.blueprint().usual_max_tokens(self.machine.kind)
+        return self.budget or self.algorithm.model_spec().usual_max_tokens(self.machine.kind)
 
     @property
-    def replies(self) -> int:
+    def completions_per_row(self) -> int:
         """Sampled for each row."""
         return getattr(self.algorithm.settings, "group_size", 1) if self.algorithm.samples else 0
 
     @cached_property
     def row_tokens(self) -> tuple[float, float]:
         """A row's tokens, with a shared prompt once, and those of them that are trained."""
-        sampled = self.replies * self.algorithm.generation.max_new_tokens
-        return max(self.lengths.tokens, self.lengths.prompt + sampled), max(self.lengths.chosen, sampled)
+        sampled = self.completions_per_row * self.algorithm.generation.max_new_tokens
+        return max(self.lengths.tokens, self.lengths.prompt + sampled), max(self.lengths.trained, sampled)
 
     @property
     def _replica_tokens(self) -> float:
@@ -72,7 +63,7 @@ class Estimate:
     @property
     def micro_batches(self) -> int:
         """On each replica, in one update."""
-        episodes = math.ceil(self.rows * max(1, self.replies) / self.algorithm.passes[1] / self.replicas)
+        episodes = math.ceil(self.rows * max(1, self.completions_per_row) / self.algorithm.passes[1] / self.replicas)
         least = pipeline_depth(self._replica_tokens, self.max_tokens, self.layout.pipeline)
         return min(episodes, max(least, math.ceil(self._replica_tokens / self.max_tokens)))
 
@@ -101,38 +92,38 @@ class Estimate:
     @cached_property
     def export_bytes(self) -> int:
         """In fp32, which any export may need."""
-        plan = self.algorithm.blueprint()
-        a = plan.architecture
-        heads = head_weights(plan.heads * bool(self.algorithm.head_settings), a.hidden, a.vocabulary)
-        steered_output = a.vocabulary * a.hidden * any(head.tied for head in plan.heads)
-        return 4 * (_elements(a.weights(plan.language)) + steered_output + _elements(heads))
+        spec = self.algorithm.model_spec()
+        a = spec.architecture
+        heads = head_weights(spec.heads * bool(self.algorithm.head_settings), a.hidden, a.vocabulary)
+        steered_output = a.vocabulary * a.hidden * any(head.tied for head in spec.heads)
+        return 4 * (_elements(a.weights(spec.language)) + steered_output + _elements(heads))
 
     @property
     def checkpoint_bytes(self) -> int:
         return sum(
             (12 * parameter.trained + 4 * parameter.head_state)
             * sum(map(math.prod, parameter.weight.shapes().values()))
-            for plan in self.algorithm.blueprints().values()
-            for parameter in parameters(plan, 0, 1).values()
+            for spec in self.algorithm.model_specs().values()
+            for parameter in parameters(spec, 0, 1).values()
         )
 
     def _stage(self, stage: int) -> Counter[str]:
-        parts, plans = Counter(runtime=_RUNTIME[self.machine.kind]), list(self.algorithm.blueprints().values())
-        for plan in plans:
-            parts.update(self._state(plan, stage))
-        others = [plan.teacher_blueprint for plan in plans]
-        for classifier in self.algorithm.panel.classifiers:
-            others.append(classifier.blueprint(self.layout.tensor, self.layout.pipeline))
+        parts, specs = Counter(runtime=_RUNTIME[self.machine.kind]), list(self.algorithm.model_specs().values())
+        for spec in specs:
+            parts.update(self._state(spec, stage))
+        others = [spec.teacher_spec for spec in specs]
+        for classifier in self.algorithm.reward_manager.classifiers:
+            others.append(classifier.model_spec(self.layout.tensor, self.layout.pipeline))
             parts["other models"] += 0 if others[-1] else classifier.parameters() * self._itemsize
-        parts["other models"] += sum(self._state(plan, stage).total() for plan in others if plan)
-        parts["activations"] = max(self._activations(plan, stage) for plan in plans)
-        parts["cache"] = self._cache(plans[0], stage, self.machine.memory - parts.total() + parts["activations"])
+        parts["other models"] += sum(self._state(spec, stage).total() for spec in others if spec)
+        parts["activations"] = max(self._activations(spec, stage) for spec in specs)
+        parts["cache"] = self._cache(specs[0], stage, self.machine.memory - parts.total() + parts["activations"])
         return parts
 
-    def _state(self, plan: Blueprint, stage: int) -> Counter[str]:
+    def _state(self, spec: ModelSpec, stage: int) -> Counter[str]:
         size, parts = self._itemsize, Counter[str]()
-        kept = plan.reference and not (plan.model.offload_reference and self.machine.kind != "cpu")
-        for name, parameter in parameters(plan, stage, self.layout.pipeline).items():
+        kept = spec.reference and not (spec.model.offload_reference and self.machine.kind != "cpu")
+        for name, parameter in parameters(spec, stage, self.layout.pipeline).items():
             count = math.prod(parameter.weight.local_shape(self.layout.tensor))
             own = {"weights": count * (4 if parameter.head_state else size)}
             if parameter.trained:  # in fp32 the weight is its own master copy
@@ -141,11 +132,11 @@ class Estimate:
             parts.update({"heads": sum(own.values())} if name.startswith("heads.") else own)
         return parts
 
-    def _activations(self, plan: Blueprint, stage: int) -> int:
-        a, layout, (row, trained) = plan.architecture, self.layout, self.row_tokens
-        longest = self.lengths.longest + self.algorithm.generation.max_new_tokens * bool(self.replies)
+    def _activations(self, spec: ModelSpec, stage: int) -> int:
+        a, layout, (row, trained) = spec.architecture, self.layout, self.row_tokens
+        longest = self.lengths.longest + self.algorithm.generation.max_new_tokens * bool(self.completions_per_row)
         tokens = max(self._replica_tokens / self.micro_batches, longest)
-        span, frozen = spans(plan, layout.pipeline)[stage], plan.model.frozen_layers(a.layers)
+        span, frozen = stage_layers(spec, layout.pipeline)[stage], spec.model.frozen_layers(a.layers)
         layers = len(range(max(span.start, frozen), span.stop))
         stream = a.hidden / (layout.tensor if layout.sequence else 1)
         attention = (4 * a.heads + 4 * a.kv_heads) * a.head_size
@@ -153,24 +144,24 @@ class Estimate:
         held = layers * stream if layout.recompute else layers * layer
         waiting = min(layout.pipeline - stage, self.micro_batches)  # micro-batches between their two passes
         total = self._itemsize * tokens * (waiting * held + (1 + layout.recompute) * layer)
-        share = 4 * vocabulary_share(a.vocabulary, layout.tensor)
+        logit_bytes = 4 * vocabulary_shard_size(a.vocabulary, layout.tensor)
         if stage == layout.pipeline - 1:
-            logits, products = share * tokens * trained / row, plan.language + sum(h.logprobs for h in plan.heads)
-            total += products * min(logits, budgets.KEPT_BYTES[self.machine.kind])
-            total += bool(products) * min(logits, budgets.CHUNK_BYTES) * (bool(plan.teacher) + (self._itemsize == 2))
+            logits, lm_heads = logit_bytes * tokens * trained / row, spec.language + sum(h.logprobs for h in spec.heads)
+            total += lm_heads * min(logits, budgets.KEPT_BYTES[self.machine.kind])
+            total += bool(lm_heads) * min(logits, budgets.CHUNK_BYTES) * (bool(spec.teacher) + (self._itemsize == 2))
         return int(total)
 
-    def _cache(self, plan: Blueprint, stage: int, free: int) -> int:
-        a, generation = plan.architecture, self.algorithm.generation
-        rows = math.ceil(max(self.rows * self.replies, self.decodes) / self.replicas)
+    def _cache(self, spec: ModelSpec, stage: int, free: int) -> int:
+        a, generation = spec.architecture, self.algorithm.generation
+        rows = math.ceil(max(self.rows * self.completions_per_row, self.decodes) / self.replicas)
         rows = min(rows, budgets.MAX_SLOTS * self.layout.pipeline)
         heads = max(len(a.attended(rank, self.layout.tensor)[1]) for rank in range(self.layout.tensor))
-        token = 2 * len(spans(plan, self.layout.pipeline)[stage]) * heads * a.head_size * self._itemsize
+        token = 2 * len(stage_layers(spec, self.layout.pipeline)[stage]) * heads * a.head_size * self._itemsize
         slot = token * (self.lengths.longest + generation.max_new_tokens)
         room = budgets.HOST_CACHE_BYTES if self.machine.kind == "cpu" else free // 2
         room = generation.max_cache_tokens * token if generation.max_cache_tokens else room
         slots = min(rows, max(1, room // slot))
-        logits = 4 * a.vocabulary * (2 + 2 * sum(head.vocabulary for head in plan.heads)) // self.layout.pipeline
+        logits = 4 * a.vocabulary * (2 + 2 * sum(head.vocabulary for head in spec.heads)) // self.layout.pipeline
         return slots * (slot + logits * (stage == self.layout.pipeline - 1))
 
 
@@ -180,9 +171,9 @@ def _elements(table: dict[str, Weight]) -> int:
 
 def assumed_lengths(algorithm: Algorithm, max_length: int | None) -> Lengths:
     """With no data to read: episodes as long as `data.max_length`, or else 1,024 tokens, and half of each a prompt."""
-    length = min(max_length or 1024, algorithm.context)
+    length = min(max_length or 1024, algorithm.context_length)
     if not algorithm.answers:
         prompt = max(1, length - algorithm.generation.max_new_tokens)
         return Lengths(prompt, prompt, 0, prompt)
-    chosen = length / 2 * (2 if algorithm.answers in ("paired", "ranked") else 1)
-    return Lengths(length / 2, length / 2 + chosen, chosen, length)
+    trained = length / 2 * (2 if algorithm.answers in ("paired", "ranked") else 1)
+    return Lengths(length / 2, length / 2 + trained, trained, length)

@@ -11,9 +11,9 @@ from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.data.drafts import Answers
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
-from nemo_rl.rewards.arguments import Sample
-from nemo_rl.rewards.classifier import Classifier
-from nemo_rl.rewards.panel import RewardSettings
+from nemo_rl.rollout.rewards.arguments import Sample
+from nemo_rl.rollout.rewards.classifier import Classifier
+from nemo_rl.rollout.rewards.manager import RewardSettings
 from nemo_rl.tasks import Task
 
 _SUBJECTS = (
@@ -42,7 +42,7 @@ _OPENINGS = [
 ]
 _PROMPTS = [opening for opening, held_out in _OPENINGS if not held_out]
 _HELD_OUT = [opening for opening, held_out in _OPENINGS if held_out]
-_REPLIES, _REPLY_TOKENS = 16, 24
+_COMPLETIONS, _COMPLETION_TOKENS = 16, 24
 
 
 class Sentiment(Task):
@@ -52,12 +52,12 @@ class Sentiment(Task):
         return None if answers else list(_PROMPTS)
 
     def generate(self, home: Path, algorithm: Algorithm, device: torch.device) -> list[Any]:
-        model, reward = algorithm.source.path, algorithm.reward
+        model, reward = algorithm.pretrained.path, algorithm.reward
         path = home / "scored-samples.json"
         if not path.exists():
             if not reward.model:
                 raise UserError("task=sentiment needs data.train, or a reward.model to score the model's own samples")
-            console.say(f"No data.train is given: scoring {_REPLIES * len(_PROMPTS)} of the model's own samples.")
+            console.say(f"No data.train is given: scoring {_COMPLETIONS * len(_PROMPTS)} of the model's own samples.")
             storage.write_text(path, json.dumps(_scored_samples(model, reward, device), indent=0))
         return json.loads(path.read_bytes())
 
@@ -71,20 +71,27 @@ def _scored_samples(path: str, reward: RewardSettings, device: torch.device) -> 
 
     tokenizer = AutoTokenizer.from_pretrained(path)
     model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(device)
-    options = {"do_sample": True, "top_k": 20, "max_new_tokens": _REPLY_TOKENS, "pad_token_id": tokenizer.eos_token_id}
+    options = {
+        "do_sample": True,
+        "top_k": 20,
+        "max_new_tokens": _COMPLETION_TOKENS,
+        "pad_token_id": tokenizer.eos_token_id,
+    }
     torch.manual_seed(0)
     by_length: dict[int, list[str]] = {}
     for prompt in _PROMPTS:
         by_length.setdefault(len(tokenizer(prompt).input_ids), []).append(prompt)
     samples = []
     for length, prompts in by_length.items():
-        for _ in range(_REPLIES):
-            replies = model.generate(**tokenizer(prompts, return_tensors="pt").to(device), **options)[:, length:]
-            for prompt, text in zip(prompts, tokenizer.batch_decode(replies, skip_special_tokens=True), strict=True):
-                samples.append(Sample(Row(prompt, prompt), text, prompt + text, []))
+        for _ in range(_COMPLETIONS):
+            completions = model.generate(**tokenizer(prompts, return_tensors="pt").to(device), **options)[:, length:]
+            for prompt, text in zip(
+                prompts, tokenizer.batch_decode(completions, skip_special_tokens=True), strict=True
+            ):
+                samples.append(Sample(Row(prompt, prompt), text))
     classifier = Classifier(reward.model[0], reward.label)
     classifier.load_whole(device, torch.float32)
-    scores = classifier.score(None, samples)[classifier.name]
+    scores = [score for score, _ in classifier.score_here(samples)]
     return [{"prompt": s.row.prompt, "completion": s.output, "reward": r} for s, r in zip(samples, scores, strict=True)]
 
 

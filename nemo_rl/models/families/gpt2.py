@@ -30,7 +30,7 @@ def _describe(config: Any) -> Architecture:
 
 GPT2 = Family(
     describe=_describe,
-    stem="GPT2",
+    class_prefix="GPT2",
     language="LMHeadModel",
     fields=frozenset(
         {"n_positions", "n_embd", "n_layer", "n_head", "n_inner", "activation_function", "layer_norm_epsilon"}

@@ -12,10 +12,10 @@ FIELDS |= {"hidden_act", "attention_dropout"}
 
 def like_llama(config: Any, family: Family, partial_rotary: bool = False, **differences: Any) -> Architecture:
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    rotation = rotary.Rotary.of(config, head_size, partial_rotary)
+    rope = rotary.Rotary.of(config, head_size, partial_rotary)
     shape = {
         "vocabulary": config.vocab_size,
-        "context": rotation.positions,
+        "context": rope.positions,
         "hidden": config.hidden_size,
         "layers": config.num_hidden_layers,
         "heads": config.num_attention_heads,
@@ -28,7 +28,7 @@ def like_llama(config: Any, family: Family, partial_rotary: bool = False, **diff
         "norm_eps": config.rms_norm_eps if hasattr(config, "rms_norm_eps") else config.layer_norm_eps,
         "tied": config.tie_word_embeddings,
     }
-    return Architecture(family, rotary=rotation, **shape | differences)
+    return Architecture(family, rotary=rope, **shape | differences)
 
 
 def _llama(config: Any) -> Architecture:
@@ -43,7 +43,7 @@ def _mistral(config: Any) -> Architecture:
 LLAMA_FIELDS = FIELDS | {"num_key_value_heads", "head_dim", "rms_norm_eps", "partial_rotary_factor"}
 LLAMA = Family(
     describe=_llama,
-    stem="Llama",
+    class_prefix="Llama",
     fields=LLAMA_FIELDS | {"attention_bias", "mlp_bias", "pretraining_tp", "is_llama_config"},
     fixed={"rope_interleaved": False, "sliding_window": None},
     trunk="model.",
@@ -61,7 +61,7 @@ LLAMA = Family(
 MISTRAL = replace(
     LLAMA,
     describe=_mistral,
-    stem="Mistral",
+    class_prefix="Mistral",
     fields=LLAMA_FIELDS | {"sliding_window"},
     fixed={"attention_bias": False, "mlp_bias": False},
 )

@@ -13,7 +13,7 @@ def _describe(config: Any) -> Architecture:
 
 NEOX = Family(
     describe=_describe,
-    stem="GPTNeoX",
+    class_prefix="GPTNeoX",
     fields=FIELDS
     | {"layer_norm_eps", "attention_bias", "use_parallel_residual", "rotary_pct", "rotary_emb_base"}
     | {"partial_rotary_factor", "hidden_dropout", "classifier_dropout", "is_decoder"}

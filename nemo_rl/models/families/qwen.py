@@ -26,11 +26,11 @@ def _qwen3(config: Any) -> Architecture:
     return like_llama(config, QWEN3, qkv_bias=bias, projection_bias=bias, windows=_windows(config))
 
 
-QWEN2 = replace(LLAMA, describe=_qwen2, stem="Qwen2", fields=_FIELDS, fixed={"use_mrope": False})
+QWEN2 = replace(LLAMA, describe=_qwen2, class_prefix="Qwen2", fields=_FIELDS, fixed={"use_mrope": False})
 QWEN3 = replace(
     LLAMA,
     describe=_qwen3,
-    stem="Qwen3",
+    class_prefix="Qwen3",
     fields=_FIELDS | {"attention_bias"},
     fixed={},
     head_norms={"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"},

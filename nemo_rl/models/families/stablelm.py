@@ -1,4 +1,4 @@
-"""StableLM: Llama with LayerNorm and partial rotation. NeMo's later GPT models have this shape."""
+"""StableLM: Llama with LayerNorm and partial RoPE. NeMo's later GPT models have this shape."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ def _describe(config: Any) -> Architecture:
 STABLELM = replace(
     LLAMA,
     describe=_describe,
-    stem="StableLm",
+    class_prefix="StableLm",
     fields=FIELDS
     | {"num_key_value_heads", "layer_norm_eps", "partial_rotary_factor", "use_qkv_bias", "hidden_dropout"},
     fixed={"qk_layernorm": False, "use_parallel_residual": False},

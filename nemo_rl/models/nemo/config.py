@@ -41,7 +41,7 @@ class Config:
     gain_less_one: bool  # a norm stores its gain minus 1
     tied: bool
     rope: dict[str, Any] | None
-    rotary_share: float
+    rotary_fraction: float
     window: int | None
     blocked_qkv: bool  # a shard holds all its queries, then keys, then values
     tokenizer: dict[str, Any]
@@ -69,7 +69,7 @@ def read_config(archive: Archive) -> Config:
         gain_less_one=fields.get("normalization") == "layernorm1p" or bool(fields.get("layernorm_zero_centered_gamma")),
         tied=fields.get("share_embeddings_and_output_weights", True),
         rope=_rope(fields, nemo2) if fields.get("position_embedding_type") == "rope" else None,
-        rotary_share=float(fields.get("rotary_percent" if nemo2 else "rotary_percentage", 1)),
+        rotary_fraction=float(fields.get("rotary_percent" if nemo2 else "rotary_percentage", 1)),
         # Megatron counts the earlier tokens only; Hugging Face counts the current one too.
         window=fields["window_size"][0] + 1 if fields.get("window_size", [-1])[0] >= 0 else None,
         blocked_qkv=bool(fields.get("megatron_legacy") and not fields.get("mcore_gpt")),

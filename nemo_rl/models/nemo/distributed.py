@@ -97,9 +97,9 @@ def _torch_dist(archive: Archive, folder: str, wanted: Callable[[str], bool]) ->
         if "chunks" not in getattr(entry, "state", ()):
             raise UserError(f"the entry {name} is not understood")
         properties = entry.state["properties"].state
-        boxes = [(chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry.state["chunks"]]
+        slices = [(chunk.state["offsets"], chunk.state["sizes"]) for chunk in entry.state["chunks"]]
         dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-        yield Chunked(name, entry.state["size"], dtype, [(at, size, partial(read, name, at)) for at, size in boxes])
+        yield Chunked(name, entry.state["size"], dtype, [(at, size, partial(read, name, at)) for at, size in slices])
 
 
 def _zarr(archive: Archive, folder: str, wanted: Callable[[str], bool]) -> Iterator[Chunked]:

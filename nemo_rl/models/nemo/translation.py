@@ -68,7 +68,7 @@ class Translation:
             "an ungated activation": (not config.gated, ungated),
             "num_query_groups": (self._groups != config.heads, {kind} - ungated),
             "kv_channels": (self._head * config.heads != self._hidden, {"llama", "mistral", "qwen3"}),
-            "rotary_percentage": (config.rope and config.rotary_share < 1, {"gpt_neox", "stablelm"}),
+            "rotary_percentage": (config.rope and config.rotary_fraction < 1, {"gpt_neox", "stablelm"}),
             "window_size": (config.window, {"mistral"}),
             "bias": (self._biased - {"qkv"}, {"llama", *ungated}),
             "qkv_bias": ("qkv" in self._biased, {kind} - {"mistral", "qwen3"}),
@@ -122,7 +122,7 @@ class Translation:
             sizes = {"n_embd": self._hidden, "n_layer": config.layers, "n_head": config.heads, "n_inner": self._ffn}
             rest = {"activation_function": config.activation, "layer_norm_epsilon": config.norm_eps}
             return shared | sizes | {"n_positions": self._context} | rest
-        share = {} if config.rms_norm else {"partial_rotary_factor": config.rotary_share}
+        fraction = {} if config.rms_norm else {"partial_rotary_factor": config.rotary_fraction}
         shared |= {
             "hidden_size": self._hidden,
             "intermediate_size": self._ffn,
@@ -132,7 +132,7 @@ class Translation:
             "max_position_embeddings": self._context,
             "hidden_act": config.activation,
             "rms_norm_eps" if config.rms_norm else "layer_norm_eps": config.norm_eps,
-            "rope_parameters": config.rope | share,
+            "rope_parameters": config.rope | fraction,
         }
         qkv_bias = "qkv" in self._biased
         own: dict[str, dict[str, Any]] = {

@@ -1,0 +1,48 @@
+"""What an attention kernel is given. Queries, keys and values are [T, heads, head size]."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+PackedAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Causal attention over the segments of a packed sequence. It takes queries, keys and values."""
+
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+"""Takes the layer's number on this stage, then queries, keys and values."""
+
+Windows = Sequence[int | None]  # the sliding window of each layer of the stage
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """Tokens of a packed sequence that attend causally to each other, and to all the indices in `prefix`."""
+
+    tokens: range
+    prefix: np.ndarray
+
+    @property
+    def keys(self) -> np.ndarray:
+        return np.concatenate([self.prefix, np.arange(self.tokens.start, self.tokens.stop)])
+
+    @property
+    def num_keys(self) -> int:
+        return len(self.prefix) + len(self.tokens)
+
+
+class DecodeStep(NamedTuple):
+    """One new token for each of B rows, which are in the first slots of the KV cache."""
+
+    cache: Tensor  # [layers, keys or values, slots, slot length, KV heads, head size]
+    positions: Tensor  # [B]
+    prefix_owners: Tensor  # [B]: the first slot with the same prompt, where a kernel may read it for all its rows
+    prompt_lengths: Tensor  # [B]
+    longest: int  # no row has more keys than this
+    windows: Windows
+
+
+def effective_window(window: int | None, keys: int) -> int | None:
+    """None if it is too wide to matter."""
+    return window if window and window < keys else None

@@ -1,0 +1,74 @@
+"""The back end for any NVIDIA GPU. `fused` adds Triton kernels for those from Ampere on."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_rl.engine.kernels.attention import PackedAttention, Segment
+from nemo_rl.engine.kernels.cuda.flash import FlashAttention
+from nemo_rl.engine.kernels.cuda.graphs import GraphRecorder
+from nemo_rl.engine.kernels.interface import Kernels, Recorder
+
+
+@cache
+def _imports(name: str) -> bool:
+    try:
+        return bool(import_module(name))
+    except ImportError:
+        return False
+
+
+class CudaKernels(Kernels):
+    has_fused_adam = True
+
+    def has_extension(self, name: str) -> bool:
+        """Apex may be installed without its extensions, as plain Python."""
+        return _imports(name)
+
+    def upload(self, values: Any, dtype: type = np.int64) -> Tensor:
+        pinned = torch.from_numpy(np.ascontiguousarray(values, dtype=dtype)).pin_memory()
+        return pinned.to(self.device, non_blocking=True)
+
+    def offloaded(self, x: Tensor) -> Tensor:
+        return torch.empty_like(x, device="cpu", pin_memory=True).copy_(x)
+
+    def kv_cache_bytes(self) -> int:
+        """Half of the free memory."""
+        idle = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return (torch.cuda.mem_get_info(self.device)[0] + idle) // 2
+
+    def graph_recorder(self) -> Recorder:
+        return GraphRecorder().run_and_record
+
+    def linear_fp32(self, x: Tensor, weight: Tensor) -> Tensor:
+        if x.dtype == torch.float32:
+            return super().linear_fp32(x, weight)
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+    def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        if left.dtype == torch.float32:
+            super().add_matmul(total, left, right)
+        else:
+            torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if not self.has_extension("fused_layer_norm_cuda"):
+            return super().rms_norm(x, weight, eps)
+        from apex.normalization.fused_layer_norm import fused_rms_norm_affine
+
+        return fused_rms_norm_affine(x, weight, tuple(weight.shape), eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        if not self.has_extension("fused_layer_norm_cuda"):
+            return super().layer_norm(x, weight, bias, eps)
+        from apex.normalization.fused_layer_norm import fused_layer_norm_affine
+
+        return fused_layer_norm_affine(x, weight, bias, tuple(weight.shape), eps)
+
+    def attention(self, segments: Sequence[Segment], window: int | None, flash: bool) -> PackedAttention:
+        return FlashAttention(segments, window, self.upload) if flash else super().attention(segments, window, flash)

@@ -1,0 +1,91 @@
+"""SwiGLU and RoPE, each in one pass over memory. They round once, from fp32."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BLOCK = 1024
+
+
+def swiglu(x: Tensor) -> Tensor:
+    rows, width = len(x), x.shape[1] // 2
+    out = x.new_empty(rows, width)
+    _swiglu[rows, triton.cdiv(width, _BLOCK)](x.contiguous(), out, width, _BLOCK)
+    return out
+
+
+def swiglu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    (rows, width), out = grad.shape, x.new_empty(x.shape)
+    _swiglu_backward[rows, triton.cdiv(width, _BLOCK)](grad.contiguous(), x.contiguous(), out, width, _BLOCK)
+    return out
+
+
+class RoPE(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.angles = cos, sin
+        return _rotated(x, cos, sin, 1.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.angles
+        return _rotated(grad, cos, sin, -1.0), None, None
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+    tokens, heads, size = x.shape
+    out = x.new_empty(x.shape)
+    block = triton.next_power_of_2(size // 2)
+    together = _BLOCK // 2 // block
+    grid = tokens, triton.cdiv(heads, together)
+    _rope[grid](x, cos, sin, out, direction, *x.stride(), heads, size // 2, together, block, num_warps=2)
+    return out
+
+
+@triton.jit
+def _swiglu(x: tl.tensor, out: tl.tensor, width: tl.constexpr, block: tl.constexpr) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
+    places, real = 2 * row * width + columns, columns < width
+    gate, inner = tl.load(x + places, real).to(tl.float32), tl.load(x + places + width, real).to(tl.float32)
+    tl.store(out + row * width + columns, gate * tl.sigmoid(gate) * inner, real)
+
+
+@triton.jit
+def _swiglu_backward(grad: tl.tensor, x: tl.tensor, out: tl.tensor, width: tl.constexpr, block: tl.constexpr) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
+    places, real = 2 * row * width + columns, columns < width
+    gate, inner = tl.load(x + places, real).to(tl.float32), tl.load(x + places + width, real).to(tl.float32)
+    sigmoid = tl.sigmoid(gate)
+    passed = tl.load(grad + row * width + columns, real).to(tl.float32) * sigmoid
+    tl.store(out + places, passed * inner * (1 + gate * (1 - sigmoid)), real)
+    tl.store(out + places + width, passed * gate, real)
+
+
+@triton.jit
+def _rope(
+    x: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    out: tl.tensor,
+    direction: tl.tensor,
+    token_stride: tl.tensor,
+    head_stride: tl.tensor,
+    stride: tl.tensor,
+    heads: tl.constexpr,
+    half: tl.constexpr,
+    together: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    token, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, block)[None, :]
+    head = tl.program_id(1) * together + tl.arange(0, together)[:, None]
+    real, angles = (head < heads) & (pairs < half), (2 * token + 1) * half + pairs  # the sines there are unsigned
+    c = tl.load(cos + angles, pairs < half).to(tl.float32)
+    s = tl.load(sin + angles, pairs < half).to(tl.float32) * direction
+    x += token * token_stride + head.to(tl.int64) * head_stride + pairs * stride
+    first, second = tl.load(x, real).to(tl.float32), tl.load(x + half * stride, real).to(tl.float32)
+    out += (token * heads + head) * 2 * half + pairs
+    tl.store(out, first * c - second * s, real)
+    tl.store(out + half, second * c + first * s, real)

@@ -1,0 +1,1 @@
+"""One pipeline stage of the model, built on Megatron's `GPTModel`."""

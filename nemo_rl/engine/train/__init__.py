@@ -1,0 +1,1 @@
+"""Scoring and updating: packing, Megatron's schedules and its distributed optimizer."""

@@ -1,0 +1,196 @@
+"""The engine's side of the `Policy` contract."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_rl.engine.generate.scheduler import Scheduler
+from nemo_rl.engine.model.divergence import TeacherOutputs
+from nemo_rl.engine.model.stage import Stage
+from nemo_rl.engine.model.weight_init import WeightInit
+from nemo_rl.engine.parallel import megatron_on_cpu
+from nemo_rl.engine.parallel.topology import Topology
+from nemo_rl.engine.train import packing
+from nemo_rl.engine.train.optimizer import Optimizer
+from nemo_rl.engine.train.schedule import Schedule, Scheduled
+from nemo_rl.engine.train.state import State
+from nemo_rl.errors import UserError
+from nemo_rl.models.spec import ModelSpec
+from nemo_rl.models.tensors import TensorFiles
+from nemo_rl.models.weight import TensorSlice
+from nemo_rl.types.batch import Batch, Ragged
+from nemo_rl.types.context import Timer
+from nemo_rl.types.policy import Loss, Output
+from nemo_rl.types.sampler import Completion, FinalStates, Finish, Request, Sampling
+
+
+class MegatronPolicy:
+    def __init__(
+        self, spec: ModelSpec, topology: Topology, dtype: torch.dtype, max_tokens: int | None, seed: int, timer: Timer
+    ) -> None:
+        max_tokens = max_tokens or spec.usual_max_tokens(topology.device.type)
+        self._topology, self._world, self._max_tokens, self._timer = topology, topology.world, max_tokens, timer
+        init = WeightInit(spec, seed)
+        self._world.barrier()  # a node may download for hours, and NCCL would wait for it only ten minutes
+        with megatron_on_cpu.building(topology.device):
+            self.stage = Stage(spec, topology, dtype)
+            self.optimizer = Optimizer(self.stage, timer)
+        if spec.trained and not any(self._world.gather(bool(self.optimizer.shards))):
+            raise UserError("nothing is left to train: raise model.num_layers_unfrozen")
+        self.state = State(self.stage, self.optimizer)
+        self.state.begin(init.fill)
+        self._schedule = Schedule(self.stage, self.optimizer.model, max_tokens, timer)
+        self._sampler = Scheduler(self.stage, max_tokens)
+        teacher = spec.teacher_spec
+        self._teacher = teacher and MegatronPolicy(teacher, topology, dtype, max_tokens, seed, timer)
+        copy = self.stage.kernels.offloaded if spec.model.offload_reference else torch.clone
+        self._reference = [copy(shard.values) for shard in self.optimizer.shards] if spec.reference else None
+
+    def load(self, files: TensorFiles, prefix: str) -> None:
+        """Take every weight that `files` has under `prefix`, and no optimizer state."""
+
+        def fill(piece: TensorSlice) -> None:
+            if prefix + piece.name in files:
+                files.fill(piece._replace(name=prefix + piece.name))
+
+        self.state.begin(fill, padding=False)
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        if not requests:
+            return []
+        with self._timer("generation"):
+            sampling = replace(sampling, max_cache_tokens=self._sampler.cache_tokens(requests, sampling))
+            numbers = {request: number for number, request in enumerate(requests)}
+            own = {
+                numbers[request]: x for request, x in self._sampler.run(self._sampler.own_requests(requests), sampling)
+            }
+            own = own if self._topology.is_output_rank else {}
+            tokens = self._world.share_arrays({number: x.tokens for number, x in own.items()})
+            logprobs = self._world.share_arrays({number: x.logprobs for number, x in own.items()})
+            reasons = get_args(Finish)
+            finishes = self._world.share_arrays(
+                {n: np.array([reasons.index(x.finish)], np.int8) for n, x in own.items()}
+            )
+        return [Completion(tokens[n], logprobs[n], reasons[finishes[n][0]]) for n in range(len(requests))]
+
+    @torch.no_grad()
+    def score(self, minibatches: Sequence[Batch], reference: bool = False) -> Batch:
+        if reference and self._reference is None:
+            raise ValueError("this policy was built with no reference")
+        whole = Batch.of([episode for minibatch in minibatches for episode in minibatch.episodes])
+        results, first = [], 0
+        with self._timer("scoring"), self.optimizer.swapped(self._reference or []) if reference else nullcontext():
+            for minibatch in minibatches:
+                outputs = self._schedule.outputs(self._schedule.plan(minibatch)[1])
+                results += [([first + row for row in rows], values) for rows, values in outputs]
+                first += len(minibatch)
+        own: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
+        for rows, values in results if self._topology.is_output_rank else ():
+            ends = np.cumsum([whole.episodes[row].num_trained for row in rows])
+            for name, flat in values.items():
+                own[name].update(zip(rows, np.split(flat.float().cpu().numpy(), ends[:-1]), strict=True))
+        for name in max(self._world.gather(list(own)), key=len):
+            by_row = self._world.share_arrays(own[name])
+            whole = whole.add(**{name: Ragged(by_row[row] for row in range(len(whole)))})
+        return whole
+
+    def update(self, batch: Batch, loss: Loss, lr: float, head_lr: float | None = None) -> dict[str, float]:
+        with self._timer("backward"), torch.enable_grad():
+            self.optimizer.zero()
+            plan, scheduled = self._schedule.plan(batch)
+            terms = self._losses(batch, scheduled, loss)
+        with self._timer("optimizer"):
+            metrics = self._sum_over_ranks(terms | {"grad_norm": self.optimizer.squared_norm()})
+            metrics["grad_norm"] = math.sqrt(metrics["grad_norm"])
+            if math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+                self.optimizer.step(lr, lr if head_lr is None else head_lr, metrics["grad_norm"])
+        return metrics | packing.metrics(batch.episodes, plan, self._max_tokens)
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch, loss: Loss) -> dict[str, float]:
+        return self._sum_over_ranks(self._losses(batch, self._schedule.plan(batch)[1], loss))
+
+    def average(self, batch: Batch, function: Callable[[FinalStates], Tensor], every: int) -> np.ndarray:
+        return self._average(batch, lambda hidden, _: function(self.stage.final_states(hidden)), every)
+
+    @torch.no_grad()
+    def measure_head_inputs(self, batch: Batch) -> None:
+        def moments(hidden: Tensor, labels: Tensor) -> Tensor:
+            embeddings = self.stage.vocabulary.embed(labels, self.stage.output_weight).double()
+            return torch.stack([hidden.double() ** 2, embeddings, embeddings**2], 1)
+
+        means = self._average(batch, moments, 1)
+        if self._topology.pipeline.last:
+            self.stage.heads.scales.fit(*torch.from_numpy(means))
+
+    @torch.no_grad()
+    def _average(self, batch: Batch, function: Callable[[Tensor, Tensor], Tensor], every: int) -> np.ndarray:
+        """`function` takes some final hidden states and their labels, few enough to make logits for."""
+        # Episodes start at other offsets, so that the first token of each is not always among them.
+        wanted = [(np.arange(e.num_trained) + number) % every == 0 for number, e in enumerate(batch.episodes)]
+        sums, upload = [], self.stage.kernels.upload
+        for rows, hidden in self._hidden_states(batch).items():
+            if not len(indices := np.flatnonzero(np.concatenate([wanted[row] for row in rows]))):
+                continue
+            labels = upload(np.concatenate([batch.episodes[row].labels for row in rows])[indices])
+            states = hidden[upload(indices)]
+            for chunk in self.stage.vocabulary.chunks(states, 8 * self._topology.tensor.size):
+                sums.append(function(states[chunk], labels[chunk]).double().sum(0))
+        own = torch.stack(sums).sum(0).cpu().numpy() if sums and self._topology.is_output_rank else 0
+        return np.asarray(sum(self._world.gather(own))) / sum(mask.sum() for mask in wanted)
+
+    @torch.no_grad()
+    def largest_weight(self) -> float:
+        extremes = [end.abs() for shard in self.optimizer.shards for end in shard.master.aminmax()]
+        return float(np.max(self._world.gather(torch.stack(extremes).max().item() if extremes else 0.0)))
+
+    @torch.no_grad()
+    def move_targets(self, fraction: float) -> None:
+        with self._timer("optimizer"):
+            for target, trained in self.stage.heads.targets():
+                target.lerp_(trained.float(), fraction)
+
+    def reusing(self) -> AbstractContextManager[None]:
+        return self._schedule.reusing()
+
+    def _losses(self, batch: Batch, scheduled: list[Scheduled], loss: Loss) -> dict[str, Tensor]:
+        """This rank's terms of the loss and of its metrics."""
+
+        def read(rows: list[int], values: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+            part = batch.micro_batch(rows, self._topology.device)
+            value, metrics = loss(part, Output({name: part.pad(flat) for name, flat in values.items()}))
+            return value, {name: x.detach() for name, x in (metrics | {"loss": value}).items()}
+
+        terms = self._schedule.run(self._with_teacher(batch, scheduled) if self._teacher else scheduled, read)
+        if not (terms and self._topology.is_output_rank):
+            return {}
+        return {name: torch.stack([term[name] for term in terms]).sum() for name in terms[0]}
+
+    def _with_teacher(self, batch: Batch, scheduled: list[Scheduled]) -> list[Scheduled]:
+        """The teacher's micro-batches are planned alike, so they have the same rows."""
+        teacher, settings = self._teacher, self.stage.spec.teacher
+        assert teacher and settings
+        with self._timer("teacher"), torch.no_grad():
+            hidden = teacher._hidden_states(batch)
+        outputs = {rows: TeacherOutputs(settings, x, teacher.stage.output_weight) for rows, x in hidden.items()}
+        return [Scheduled(rows, replace(x, teacher_outputs=outputs.get(tuple(rows)))) for rows, x in scheduled]
+
+    def _hidden_states(self, batch: Batch) -> dict[tuple[int, ...], Tensor]:
+        """On the last stage: the final hidden states of each of this replica's micro-batches, by its rows."""
+        scheduled = [Scheduled(rows, replace(x, hidden_only=True)) for rows, x in self._schedule.plan(batch)[1]]
+        return {tuple(rows): values["hidden"] for rows, values in self._schedule.outputs(scheduled)}
+
+    def _sum_over_ranks(self, terms: dict[str, Tensor]) -> dict[str, float]:
+        values = torch.stack([x.float() for x in terms.values()]).tolist() if terms else []
+        totals: dict[str, float] = defaultdict(float)
+        for theirs in self._world.gather(dict(zip(terms, values, strict=True))):
+            for name, value in theirs.items():
+                totals[name] += value
+        return dict(totals)

@@ -1,0 +1,1 @@
+"""Processes and devices: finding and starting the ranks, signals, and the watchdog."""

@@ -1,1 +1,0 @@
-"""Running an algorithm under Lightning: ranks, data, the run folder, checkpoints and reports."""

@@ -1,0 +1,114 @@
+"""What each pipeline stage of a policy holds: its layers, and its parameters, trained or not."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from nemo_rl.errors import UserError
+from nemo_rl.models.architecture import SCORE, stored_shapes
+from nemo_rl.models.pretrained import HEADS_FILE, UNSTEERED
+from nemo_rl.models.spec import Head, ModelSpec
+from nemo_rl.models.weight import Weight
+
+LAYERS = "decoder.layers."
+TARGET = "_target"
+STATISTICS = "statistics"  # what scaled and tied heads normalize their inputs by
+
+
+class Parameter(NamedTuple):
+    weight: Weight
+    trained: bool
+    head_state: bool  # see `is_head_state`
+
+
+def stage_layers(model_spec: ModelSpec, stages: int) -> list[range]:
+    """The layers of each stage. The last has fewer, by what its matmuls with the vocabulary cost."""
+    a = model_spec.architecture
+    layer = a.hidden * (2 * (a.heads + a.kv_heads) * a.head_size + (2 + a.gated) * a.ffn)
+    widths = a.hidden * model_spec.language + sum(head.width or 0 for head in model_spec.heads if head.vocabulary)
+    extra = widths * a.vocabulary / layer
+    last = max(1, min(a.layers // stages, round((a.layers + extra) / stages - extra)))
+    sizes = [
+        (a.layers - last) // (stages - 1) + (stage < (a.layers - last) % (stages - 1)) for stage in range(stages - 1)
+    ]
+    return [range(*ends) for ends in pairwise([0, *accumulate(sizes), a.layers])]
+
+
+def pipeline_depth(tokens: float, max_tokens: int, stages: int) -> int:
+    """The micro-batches to cut a replica's `tokens` into, at least. More leave a pipeline less idle."""
+    return 1 if stages == 1 else max(stages, min(4 * stages, int(3 * tokens / max_tokens)))
+
+
+def head_weights(heads: Sequence[Head], hidden: int, vocabulary: int) -> dict[str, Weight]:
+    table = {}
+    for head in heads:
+        if head.width is None:
+            table[f"heads.{head.name}.output_weight"] = Weight(((SCORE, 1),), hidden)
+            continue
+        outputs, split = (vocabulary, 0) if head.vocabulary else (1, None)
+        layers = {"hidden": (head.width, hidden, 0), "output": (outputs, head.width, split)}
+        for name in [head.name, head.name + TARGET] if head.target else [head.name]:
+            for layer, (rows, columns, axis) in layers.items():
+                for kind in ("weight", "bias"):
+                    table[f"heads.{name}.{layer}_{kind}"] = Weight(
+                        ((f"heads.{name}.{layer}.{kind}", rows),),
+                        columns if kind == "weight" else None,
+                        axis,
+                        padded=head.vocabulary and layer == "output",
+                    )
+            if head.tied:
+                table[f"heads.{name}.direction_weight"] = Weight(((f"heads.{name}.direction.weight", hidden),), hidden)
+    if any(head.scaled for head in heads):
+        for name, size in (("hidden_scale", hidden), ("embedding_mean", hidden), ("embedding_scale", 1)):
+            table[f"heads.{STATISTICS}.{name}"] = Weight(((f"heads.{STATISTICS}.{name}", size),))
+    return table
+
+
+def check_stored_heads(model_spec: ModelSpec) -> None:
+    """Refuse a model whose heads would be dropped unseen."""
+    pretrained, a = model_spec.pretrained, model_spec.pretrained.architecture
+    if not pretrained.heads.shapes:
+        return
+    try:
+        pretrained.heads.expect(
+            stored_shapes(head_weights(model_spec.heads, a.hidden, a.vocabulary)), pretrained.label, [UNSTEERED]
+        )
+    except UserError as error:
+        raise UserError(
+            f"{error}: its heads are not this algorithm's. To go on without them, "
+            f"use a copy of the folder that has no {HEADS_FILE}."
+        ) from None
+
+
+def is_head_state(name: str) -> bool:
+    """Whether it is a target head's tensor or a statistic. Those have no gradient, are fp32, and are checkpointed."""
+    return followed(name) != name or name.startswith(f"heads.{STATISTICS}.")
+
+
+def followed(name: str) -> str:
+    """The name of the tensor that a target's tensor follows; any other name as it is."""
+    return name.replace(f"{TARGET}.", ".")
+
+
+def parameters(model_spec: ModelSpec, stage: int, stages: int) -> dict[str, Parameter]:
+    """By their names in the whole model."""
+    a, model = model_spec.architecture, model_spec.model
+    span, first, last = stage_layers(model_spec, stages)[stage], stage == 0, stage == stages - 1
+    frozen, partly = model.frozen_layers(a.layers), model.num_layers_unfrozen is not None
+    table = a.weights(model_spec.language) | head_weights(model_spec.heads, a.hidden, a.vocabulary)
+    table |= a.adapters(model.lora.rank, frozen) if model.lora.rank else {}
+    found = {}
+    for name, weight in table.items():
+        here, trained = last, not is_head_state(name)
+        if name.startswith(LAYERS):
+            layer = int(name.split(".")[2])
+            here, trained = layer in span, layer >= frozen
+        elif name.startswith("embedding."):
+            here, trained = first, not partly
+        elif name.startswith("output_layer.") and a.tied:
+            here, trained = last and not first, not partly
+        if model.lora.rank and not (name.startswith("heads.") or ".lora_" in name):
+            trained = False
+        if here:
+            found[name] = Parameter(weight, trained and model_spec.trained, is_head_state(name))
+    return found

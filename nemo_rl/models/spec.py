@@ -1,0 +1,94 @@
+"""What an algorithm asks the engine to build: a pretrained model, its heads, and what it must compute."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from nemo_rl.errors import UserError
+from nemo_rl.models.architecture import Architecture
+from nemo_rl.models.optim import OptimSettings
+from nemo_rl.models.pretrained import PretrainedModel
+from nemo_rl.models.settings import ModelSettings
+
+
+@dataclass(frozen=True)
+class Head:
+    """A two-layer network on the final hidden state, whose output starts at zero.
+
+    It gives one number for each state. With no `width` it is instead the linear score of a sequence classifier.
+    """
+
+    name: str
+    width: int | None
+    vocabulary: bool = False  # it has an output for each token
+    target: bool = False  # it has an fp32 copy, `<name>_target`, that moves only in `Policy.move_targets`
+    tied: bool = False  # it adds the dot product of the token's output embedding with a linear map of its input
+    scaled: bool = False  # it reads each feature divided by the size that `Policy.measure_head_inputs` found
+    logprobs: bool = False  # the log-softmax of its values over all tokens is wanted too
+
+
+SCORE_HEAD = Head("score", None)
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """A model to compare with, by the generalised Jensen-Shannon divergence: KL(teacher, student) at `beta` 0."""
+
+    pretrained: PretrainedModel
+    beta: float
+    temperature: float = 1.0
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """What an algorithm asks the engine to build."""
+
+    pretrained: PretrainedModel
+    model: ModelSettings
+    optim: OptimSettings
+    heads: tuple[Head, ...] = ()
+    language: bool = True  # false for a critic, which needs no log-probs
+    trained: bool = True  # false where it is only evaluated, and needs no gradients or optimizer state
+    reference: bool = False
+    entropy: bool = False
+    temperature: float = 1.0
+    teacher: Teacher | None = None
+    vocabulary: int | None = None  # keeps only the first tokens, so that a teacher's line up with its student's
+
+    @classmethod
+    def frozen(cls, pretrained: PretrainedModel, **options: Any) -> Self:
+        """A forward-only policy."""
+        return cls(pretrained, ModelSettings(path=pretrained.path), OptimSettings(), trained=False, **options)
+
+    def changed(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    @property
+    def architecture(self) -> Architecture:
+        return replace(
+            self.pretrained.architecture, vocabulary=self.vocabulary or self.pretrained.architecture.vocabulary
+        )
+
+    def check(self, tensor: int, pipeline: int) -> None:
+        if self.language and self.pretrained.classifier:
+            raise UserError(
+                f"{self.pretrained.label} is a classifier. It serves as reward.model, or for algorithm=reward."
+            )
+        self.architecture.check_layout(tensor, pipeline)
+        if self.teacher:
+            self.teacher.pretrained.architecture.check_layout(tensor, pipeline, "the teacher")
+        for head in self.heads:
+            if head.width and head.width % tensor:
+                raise UserError(f"parallel.tensor={tensor} does not divide algorithm.head_width={head.width}")
+
+    def usual_max_tokens(self, device_type: str) -> int:
+        """Enough to keep a GPU busy. A CPU needs far fewer, so there it is what takes about 256 MiB."""
+        a, lm_heads = self.architecture, 1 + sum(head.logprobs for head in self.heads) + bool(self.teacher)
+        on_cpu = min(2048, max(384, (256 << 20) // (4 * (lm_heads * a.vocabulary + 20 * a.layers * a.hidden))))
+        return on_cpu if device_type == "cpu" else 8192
+
+    @property
+    def teacher_spec(self) -> "ModelSpec | None":
+        if self.teacher is None:
+            return None
+        spec = self.frozen(self.teacher.pretrained, vocabulary=self.architecture.vocabulary)
+        return replace(spec, model=spec.model.model_copy(update={"attention": self.model.attention}))

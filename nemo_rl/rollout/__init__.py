@@ -1,0 +1,1 @@
+"""Where experience comes from: sampled completions, their rewards, and `make_experience`."""

@@ -1,0 +1,112 @@
+"""What a user's function can ask for: the arguments of TRL's, trlx's and verl's reward functions."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nemo_rl.data.rows import Row
+
+# verl's names for a call on one sample, and for a call on many.
+VERL_NAMES = {
+    "data_source": "data_sources",
+    "solution_str": "solution_strs",
+    "ground_truth": "ground_truths",
+    "extra_info": "extra_infos",
+}
+VERL_COLUMNS = ("data_source", "reward_model", "ground_truth", "extra_info")
+
+
+class Sample:
+    """A completion of a row. If its text is given as a function, only the ranks that read it pay for decoding it."""
+
+    def __init__(self, row: Row, output: str | Callable[[], str], ids: Sequence[int] | np.ndarray = ()) -> None:
+        self.row, self._output, self.ids = row, output, ids
+
+    @cached_property
+    def output(self) -> str:
+        return self._output() if callable(self._output) else self._output
+
+    @property
+    def text(self) -> str:
+        """The prompt as the model read it, then the output."""
+        return self.row.prompt_text + self.output
+
+    @property
+    def tokens(self) -> list[int]:
+        return np.asarray(self.ids).tolist()
+
+    def __str__(self) -> str:
+        return f"the sample with prompt {self.row.prompt!r:.120} and output {self.output!r:.200}"
+
+
+class TrainingProgress(NamedTuple):
+    steps_done: int = 0
+    steps: int = 0
+    epochs_done: float = 0.0
+
+
+class Tracked(list[Any]):
+    """A list that knows which item a loop over it has reached, so that a fault can name its sample."""
+
+    reached: int | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        for number, item in enumerate(super().__iter__()):
+            self.reached = number
+            yield item
+        self.reached = None
+
+
+def _completion(sample: Sample) -> Any:
+    chat = isinstance(sample.row.prompt, list)
+    return [{"role": "assistant", "content": sample.output}] if chat else sample.output
+
+
+def _ground_truth(sample: Sample) -> Any:
+    about = sample.row.extra.get("reward_model")
+    return about.get("ground_truth") if isinstance(about, Mapping) else sample.row.extra.get("ground_truth")
+
+
+_Getter = Callable[[Sample], Any]
+OF_SAMPLES: dict[str, _Getter] = {
+    "prompts": lambda sample: sample.row.prompt,
+    "outputs": lambda sample: sample.output,
+    "completions": _completion,
+    "samples": lambda sample: sample.text,
+    "completion_ids": lambda sample: sample.tokens,
+}
+OF_VERL: dict[str, _Getter] = {
+    "data_source": lambda sample: sample.row.extra.get("data_source"),
+    "solution_str": lambda sample: sample.output,
+    "ground_truth": _ground_truth,
+    "extra_info": lambda sample: sample.row.extra.get("extra_info") or {},
+}
+OF_THE_CALL = ("tokenizer", "trainer_state", "log_metric", "log_extra")
+
+
+def column(name: str) -> _Getter:
+    return lambda sample: sample.row.extra.get(name)
+
+
+def values(getter: _Getter, samples: Sequence[Sample]) -> Tracked:
+    """The samples of a group share their row, and a function may change what it gets, so each has a copy."""
+    return Tracked(_copied(getter(sample)) for sample in samples)
+
+
+def _copied(value: Any) -> Any:
+    """A value that cannot be copied, such as a client with a lock, is shared."""
+    if type(value) is list and set(map(type, value)) <= {int, str}:  # `deepcopy` is slow on thousands of ids
+        return value.copy()
+    try:
+        return copy.deepcopy(value)
+    except TypeError:
+        return value
+
+
+def trainer_state(progress: TrainingProgress) -> Any:
+    from transformers.trainer_callback import TrainerState
+
+    return TrainerState(global_step=progress.steps_done, max_steps=progress.steps, epoch=progress.epochs_done)

@@ -1,0 +1,41 @@
+"""The `generation.*` settings."""
+
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from nemo_rl.settings import Settings, listed
+
+
+class DecodingSettings(Settings):
+    max_new_tokens: PositiveInt = 2048
+    """The most tokens in a completion. The default is also at most half of the model's context or `data.max_length`."""
+    temperature: NonNegativeFloat = 1.0
+    """0 is greedy, for evaluation only."""
+    top_k: NonNegativeInt | None = None
+    """0 or `null` is off."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Applied after top-k."""
+    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(listed)] = ()
+    """Strings that end a completion. Their tokens are trained; the output text ends before them."""
+    eos_ids: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(listed)] = ()
+    """Ids that end a completion, besides the model's own."""
+    skip_special_tokens: bool = False
+    """Whether special tokens are removed from a completion's text. The token that ends it always is."""
+    max_cache_tokens: PositiveInt | None = None
+    """For each replica; by default half a GPU's free memory, or 2 GiB. Rows that do not fit wait."""
+
+
+class GenerationSettings(DecodingSettings):
+    eval: DecodingSettings = DecodingSettings()
+
+    def within(self, max_length: int) -> Self:
+        """With a default length that leaves half of a row for its prompt."""
+        if "max_new_tokens" in self.model_fields_set:
+            return self
+        return self.model_copy(update={"max_new_tokens": max(1, min(self.max_new_tokens, max_length // 2))})
+
+    @property
+    def evaluation(self) -> DecodingSettings:
+        """These settings, with those that were given under `eval` in their place."""
+        return DecodingSettings(**self.model_dump(exclude={"eval"}) | self.eval.model_dump(exclude_unset=True))

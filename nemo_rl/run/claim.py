@@ -1,0 +1,74 @@
+"""Taking a run folder on rank 0: checking that it is new or this run's own, and making it ready for the next step."""
+
+import secrets
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import yaml
+
+from nemo_rl import console, storage
+from nemo_rl.algorithms.base import Algorithm
+from nemo_rl.errors import UserError
+from nemo_rl.launch import machine
+from nemo_rl.launch.machine import Machine
+from nemo_rl.models.checkpoint import Checkpoint
+from nemo_rl.planning import layouts
+from nemo_rl.planning.memory import Estimate, Layout
+from nemo_rl.run.datamodule import DataModule
+from nemo_rl.run.identity import check_same, contents, identity, resolved_settings
+from nemo_rl.run.stored import record_as_own
+
+if TYPE_CHECKING:
+    from nemo_rl.run.strategy import MegatronStrategy
+
+
+class Claim(NamedTuple):
+    run: dict[str, Any]  # its id, identity and best step
+    finished: bool = False
+    unevaluated: dict[str, float] | None = None  # the metrics of a step that was saved, and then not evaluated
+
+
+def claim(strategy: "MegatronStrategy", algorithm: Algorithm, data: DataModule, step: int, faults: list[str]) -> Claim:
+    """`step` has the newest whole checkpoint, and `faults` says what is wrong with those after it."""
+    folder, steps = strategy.folder, data.total_steps
+    if not steps and (folder.metrics.exists() or folder.steps()):
+        raise UserError(f"run.dir={folder.path} already holds results. Choose another for this evaluation.")
+    state = Checkpoint(folder.checkpoint(step)).state if step else {"run": folder.recorded()}
+    stored, current = state["run"], identity(algorithm, data, strategy.run) | contents(algorithm)
+    changes = check_same(stored["identity"], current, folder) if stored else []
+    run = {
+        "id": (stored or {}).get("id") or secrets.token_hex(8),
+        "best": (stored or {}).get("best"),
+        "identity": current,
+    }
+    unevaluated = state.get("metrics") if step and not folder.has_metrics_of(step) else None
+    if step and step >= steps and unevaluated is None:
+        console.say(f"{folder.path} is finished, at step {step}. A larger trainer.max_steps continues it.")
+        return Claim(run, finished=True)
+    folder.rewind(step or -1)
+    earlier = folder.read_record() if stored else None
+    folder.record(run | {"best": None, "may_change": (earlier or {}).get("may_change", [])})
+    settings = resolved_settings(strategy, algorithm, data)
+    storage.write_text(folder.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+    record_as_own(folder.path, settings)
+    for fault in faults:
+        console.say(f"warning: {fault}. It is set aside, and its steps are trained again.")
+    start = f"resuming from step {step}" if step else "no checkpoint yet, so starting again" if stored else "new run"
+    layout = strategy.topology
+    console.say(
+        f"{type(algorithm).__name__} in {folder.path}: {'; '.join([start, *changes])}. {steps} steps on "
+        f"{data.statistics.size} rows; {layout.device.type}, {algorithm.trainer.precision}, "
+        f"tensor {layout.tensor.size} x pipeline {layout.pipeline.size} x data {layout.data.size}."
+    )
+    if steps and (warning := layouts.warning(_estimate(strategy, algorithm, data))):
+        console.say(warning)
+    return Claim(run, unevaluated=unevaluated)
+
+
+def _estimate(strategy: "MegatronStrategy", algorithm: Algorithm, data: DataModule) -> Estimate:
+    trainer, parallel = algorithm.trainer, strategy.parallel
+    kind, devices = strategy.root_device.type, trainer.num_devices
+    where = Machine(kind, devices, strategy.num_nodes, trainer.precision, machine.memory(kind, devices))
+    layout = Layout(parallel.tensor, parallel.pipeline, parallel.sequence, algorithm.model_settings.recompute)
+    rows, decodes = min(data.batch_size, data.statistics.size), sum(row.prompt is not None for row in data.eval_rows)
+    assert data.statistics.lengths
+    return Estimate(algorithm, where, layout, data.statistics.lengths, rows, strategy.max_tokens, decodes)

@@ -1,0 +1,299 @@
+"""The Lightning strategy: it starts the ranks, opens the run folder, and builds the policies."""
+
+import atexit
+import datetime
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from lightning_fabric.plugins.environments import LightningEnvironment
+from pytorch_lightning import Trainer
+from pytorch_lightning.plugins.precision import Precision
+from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.strategies.launchers.launcher import _Launcher
+
+from nemo_rl import console
+from nemo_rl.algorithms.base import Algorithm
+from nemo_rl.errors import MEMORY_ADVICE, UserError, disk_full, explain, out_of_memory
+from nemo_rl.launch import heap, machine, signals
+from nemo_rl.launch.ranks import RankInfo, detect, place
+from nemo_rl.launch.settings import ParallelSettings
+from nemo_rl.launch.spawn import spawn
+from nemo_rl.launch.watchdog import Watchdog
+from nemo_rl.models.checkpoint import Checkpoint
+from nemo_rl.models.spec import ModelSpec
+from nemo_rl.run.datamodule import DataModule
+from nemo_rl.run.folder import RunFolder
+from nemo_rl.run.settings import BatchSettings, RunSettings
+from nemo_rl.run.stopwatch import Stopwatch
+from nemo_rl.run.stored import StoredRun
+from nemo_rl.run.supervisor import Supervisor
+from nemo_rl.settings import merge
+from nemo_rl.types.context import RunContext
+from nemo_rl.types.policy import Policy
+
+if TYPE_CHECKING:
+    from nemo_rl.engine.parallel.collectives import HostGroup
+    from nemo_rl.engine.parallel.topology import Topology
+
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "hpu": "hccl"}
+_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
+
+
+class MegatronStrategy(DDPStrategy):
+    """`max_tokens` is `batch.max_tokens`, and `run` holds the `run.*` settings.
+
+    The command line also gives its `task`; the name of a `logger` to make in the run folder, in place of the
+    trainer's; and a `checkpoint` to evaluate, in place of the starting model.
+    """
+
+    topology: "Topology"
+    folder: RunFolder
+    date: datetime.date
+
+    def __init__(
+        self,
+        *,
+        max_tokens: int | None = None,
+        run: Mapping[str, Any] | RunSettings | None = None,
+        task: str | None = None,
+        logger: str | None = None,
+        checkpoint: Checkpoint | None = None,
+        **parallel: Any,
+    ) -> None:
+        super().__init__(cluster_environment=_Environment(lambda: self.rank_info))
+        self.parallel = ParallelSettings.parse(parallel, "parallel")
+        self.task, self.logger, self.checkpoint = task, logger, checkpoint
+        self._given = {"run": run or {}, "batch": {} if max_tokens is None else {"max_tokens": max_tokens}}
+        self.inherit({})
+        self.started = time.monotonic()
+        self.exit_code = 0
+        self.is_running = False
+
+    def inherit(self, stored: Mapping[str, Any]) -> None:
+        """On a resume, take each setting that was not given from the stored run."""
+        groups = merge(stored, self._given)
+        self.run = RunSettings.parse(groups["run"], "run")
+        self.max_tokens = BatchSettings.parse(groups["batch"], "batch").max_tokens
+
+    @property
+    def precision_plugin(self) -> Precision:
+        return self._precision_plugin or Precision()
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Precision | None) -> None:
+        """The precision selects Megatron's dtype. Lightning casts nothing."""
+        self._precision_plugin = None  # while a strategy has a plugin, Lightning ignores the trainer's precision
+        if plugin:
+            if plugin.precision not in _DTYPES:
+                raise UserError(f"trainer.precision={plugin.precision}: use {' or '.join(_DTYPES)}")
+            self._precision_plugin = Precision()
+            self._precision_plugin.precision = plugin.precision
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision_plugin.precision]
+
+    @property
+    def backend(self) -> str:
+        if self.root_device.type not in _BACKENDS:
+            raise UserError(f"trainer.accelerator={self.root_device.type}: use cpu, gpu or hpu")
+        return _BACKENDS[self.root_device.type]
+
+    def set_world_ranks(self) -> None:
+        """Lightning calls this while it builds the trainer, so a wrong launch fails at once."""
+        self.parallel.check(self.num_processes, self.num_nodes)
+        self.rank_info = place(detect(os.environ, os.isatty(0)), self.num_processes, self.num_nodes, os.environ)
+        os.environ["RANK"] = str(self.rank_info.rank)  # the first thing that NeMo's rank utilities read
+        super().set_world_ranks()
+        console.calm()
+
+    def _configure_launcher(self) -> None:
+        self._launcher = _Launch(self)
+
+    @contextmanager
+    def running(self, name: str) -> Iterator[None]:
+        """All ranks are up and the run folder is ours. On several ranks, an error ends the process."""
+        if self.is_running:
+            yield
+            return
+        with signals.listening(), self._ranks(), RunFolder.open(self.run.dir, name, self.world) as self.folder:
+            self.is_running, self.exit_code = True, 0
+            self.date = self.run.date or self.world.from_first(datetime.date.today)
+            try:
+                with heap.kept() if self.root_device.type == "cpu" else nullcontext():
+                    yield
+            except Exception as error:
+                if out_of_memory(error):
+                    error.add_note(MEMORY_ADVICE)
+                if disk_full(error):
+                    raise UserError(explain(error)) from error
+                raise
+            finally:
+                self.is_running = False
+        if self.exit_code:
+            sys.exit(self.exit_code)
+
+    @contextmanager
+    def _ranks(self) -> Iterator[None]:
+        if self.world_size == 1:
+            self._join(self.rank_info)
+            yield
+            return
+        machine.prepare_cuda(self.parallel.tensor)
+        if dist.is_initialized() and dist.get_world_size() != self.world_size:
+            dist.destroy_process_group()
+        fresh = self.rank_info.spawns and not dist.is_initialized()
+        rank_info, children = spawn(self.rank_info) if fresh else (self.rank_info, [])
+        watchdog = Watchdog(rank_info, children)
+        try:
+            self._join(rank_info)
+            watchdog.connect(self.world.from_first)
+            yield
+            watchdog.close(self.barrier)
+        except BaseException as error:
+            watchdog.fail(error)
+
+    def _join(self, rank_info: RankInfo) -> None:
+        from nemo.utils import AppState
+
+        from nemo_rl.engine.parallel.topology import start
+
+        device, backend = self.root_device, self.backend
+        if "OMP_NUM_THREADS" not in os.environ and rank_info.devices > 1:
+            cores = len(os.sched_getaffinity(0))
+            torch.set_num_threads(max(1, min(cores, (os.cpu_count() or 1) // rank_info.devices)))
+        assert self.accelerator
+        self.accelerator.setup_device(device)
+        if device.type == "cuda" and self.dtype == torch.bfloat16 and not machine.has_bf16():
+            raise UserError("trainer.precision=bf16-mixed needs a GPU from Ampere on. Use trainer.precision=32-true.")
+        if dist.is_initialized() and (dist.get_backend(), dist.get_world_size()) != (backend, rank_info.world):
+            dist.destroy_process_group()
+        if not dist.is_initialized():
+            address = f"[{rank_info.address}]" if ":" in rank_info.address else rank_info.address
+            meeting: dict[str, Any] = (
+                {"init_method": f"tcp://{address}:{rank_info.port}"}
+                if rank_info.world > 1
+                else {"store": dist.HashStore()}
+            )
+            dist.init_process_group(backend, rank=rank_info.rank, world_size=rank_info.world, **meeting)
+        self.topology = topology = start(self.parallel.tensor, self.parallel.pipeline, self.parallel.sequence, device)
+        self.stopwatch = Stopwatch(device)
+        state = AppState()
+        state.global_rank, state.local_rank, state.world_size = (rank_info.rank, rank_info.local, rank_info.world)
+        for name, axis in (
+            ("tensor_model", topology.tensor),
+            ("pipeline_model", topology.pipeline),
+            ("data", topology.data),
+        ):
+            setattr(state, f"{name}_parallel_rank", axis.rank)
+            setattr(state, f"{name}_parallel_size", axis.size)
+
+    @property
+    def world(self) -> "HostGroup":
+        return self.topology.world
+
+    def context(self, steps: int, steps_per_epoch: int) -> RunContext:
+        return RunContext(
+            seed=self.run.seed,
+            date=self.date,
+            steps=steps,
+            steps_per_epoch=steps_per_epoch,
+            is_task=bool(self.task),
+            device=self.root_device,
+            dtype=self.dtype,
+            tensor_parallel=self.parallel.tensor,
+            pipeline_parallel=self.parallel.pipeline,
+            ranks=self.world,
+            timer=self.stopwatch,
+            build_policy=self._build_policy,
+        )
+
+    def _build_policy(self, spec: ModelSpec) -> Policy:
+        from nemo_rl.engine.train.policy import MegatronPolicy
+
+        return MegatronPolicy(spec, self.topology, self.dtype, self.max_tokens, self.run.seed, self.stopwatch)
+
+    def exit_after_run(self, code: int) -> None:
+        """End the process with that code, once the ranks have parted and the run folder is closed."""
+        self.exit_code = code
+
+    def setup_environment(self) -> None:
+        """`running` has done it."""
+
+    def tensor_init_context(self, empty_init: bool | None = None) -> Any:
+        """The engine places every tensor itself."""
+        return nullcontext()
+
+    def configure_ddp(self) -> None:
+        """Each policy has Megatron's own wrapper."""
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self.world.barrier()
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return self.world.gather(obj)[src] if hasattr(self, "topology") else obj
+
+    def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        return batch
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        raise UserError("Lightning's checkpoints cannot hold a sharded model. Ours are in run.dir; see run.save_every.")
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        raise UserError("ckpt_path is not used. To resume, give MegatronStrategy the same run={'dir': ...}.")
+
+
+@atexit.register
+def _leave() -> None:
+    """The group outlives a run, since its model can still decode. NCCL complains if it is never closed."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+class _Environment(LightningEnvironment):
+    """Tells Lightning the ranks, so that it detects no cluster of its own."""
+
+    def __init__(self, rank_info: Callable[[], RankInfo]) -> None:
+        super().__init__()
+        self._rank_info = rank_info
+
+    def local_rank(self) -> int:
+        return self._rank_info().local
+
+    def node_rank(self) -> int:
+        return self._rank_info().node
+
+    def teardown(self) -> None:
+        """Leaves the launcher's variables for the next trainer."""
+
+
+class _Launch(_Launcher):
+    def __init__(self, strategy: MegatronStrategy) -> None:
+        self._strategy = strategy
+
+    @property
+    def is_interactive_compatible(self) -> bool:
+        return self._strategy.world_size == 1
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer | None = None, **kwargs: Any) -> Any:
+        assert trainer
+        module: Any = args[0]
+        supervisor = Supervisor.attach(trainer, module)
+        # A job that is running already took its settings from the stored run when it was made.
+        stored = None if self._strategy.is_running else StoredRun.to_resume(self._strategy.run.dir)
+        if stored and stored.algorithm == type(module).__name__:
+            for part in (self._strategy, *args):
+                if isinstance(part, MegatronStrategy | Algorithm | DataModule):
+                    part.inherit(stored.settings)
+        with self._strategy.running(type(module).__name__.lower()), supervisor.guarding():
+            module.fix_date(self._strategy.date)
+            return function(*args, **kwargs)
+
+    def kill(self, signum: Any) -> None:
+        """The watchdog ends the other ranks."""

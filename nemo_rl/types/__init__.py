@@ -1,0 +1,1 @@
+"""The nouns that algorithms, rollouts and the engine share."""

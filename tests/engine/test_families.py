@@ -1,0 +1,75 @@
+"""Every family against Hugging Face's own code, on one device and under TP2 x PP2, in and out again."""
+
+import copy
+import json
+import shutil
+from functools import cache
+
+import engines
+import jobs
+import nemo_files
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+from nemo_rl.models.pretrained import PretrainedModel
+
+TINY = [*tiny.CONFIGS, "llama_tied", "nemo"]
+REAL = ["EleutherAI/pythia-70m", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+NAMES = [*TINY, *(pytest.param(name, marks=pytest.mark.hub) for name in REAL)]
+# Rows of up to 56 tokens, against windows of 5 and 6 and scalings that start from 16 positions.
+PROBE = {"vocabulary": 30, "longest": 29, "completions": 24}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    yield (folder := tmp_path_factory.mktemp("families"))
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def paths(models, home):
+    archive = nemo_files.save_nemo(home / "model.nemo", family="stablelm", tp=2, pp=2)
+    return models | {"nemo": archive} | {name: name for name in REAL}
+
+
+def job(path, **more):
+    """One step at a rate of zero, so that every tensor passes through a checkpoint."""
+    still = {"optim": {"lr": 0}, "trainer": {"max_steps": 1}, "batch": {"size": 1}, "probe": PROBE}
+    return {"name": "sft", "model": path, "train": ["a b"], "eval": None, "reward_fn": None} | still | more
+
+
+@pytest.fixture(scope="module")
+def sharded(paths, home):
+    @cache
+    def launch(real):
+        names, layout = REAL if real else TINY, {"tensor": 2, "pipeline": 2}
+        jobs.launch([(job(paths[name], parallel=layout), home / name) for name in names], 4, home)
+
+    return lambda name: launch(name in REAL) or home / name
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_logprobs_greedy_completions_and_the_export_are_hugging_faces(name, paths, sharded, tmp_path):
+    folders = [sharded(name), tmp_path]
+    jobs.fit(job(paths[name]), tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(PretrainedModel(paths[name]).folder, dtype=torch.float32)
+    episodes = engines.ragged(PROBE["vocabulary"], PROBE["longest"]).episodes
+    greedy = [engines.greedy(model, episode.prompt, PROBE["completions"]) for episode in episodes[::3]]
+    with torch.no_grad():
+        want = torch.cat([engines.logprobs(model, episode) for episode in episodes])
+        tolerance = 1e-3 if name in REAL else 1e-5
+        if "pythia" in name:  # whose attention logits are so large that Hugging Face's own fp32 is off by 0.004
+            precise = copy.deepcopy(model).double()
+            rounded, want = want, torch.cat([engines.logprobs(precise, episode) for episode in episodes])
+            tolerance = 2 * (rounded - want).abs().max().item()
+    for folder in folders:
+        found = json.loads((folder / "probe.json").read_text())
+        torch.testing.assert_close(torch.tensor(found["logprobs"]), want, atol=tolerance, rtol=0)
+        assert found["greedy"] == greedy
+        exported, report = AutoModelForCausalLM.from_pretrained(folder / "export", output_loading_info=True)
+        assert not any(report.values())
+        assert type(exported).__name__ == exported.config.architectures[0]
+        torch.testing.assert_close(exported.state_dict(), model.state_dict(), atol=0, rtol=0)
+        shutil.rmtree(folder)

@@ -1,0 +1,46 @@
+"""What a GPU runs, on a CPU: its kernels in Triton's interpreter, its bursts of decoding and its fixed buffers."""
+
+import engines
+import jobs
+import pytest
+import tiny
+import torch
+from cases import case, densely
+from test_layouts import assert_matches
+from transformers import AutoModelForCausalLM
+
+from nemo_rl.types.episode import Episode
+from nemo_rl.types.sampler import Sampling
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3"])
+def test_decoding_follows_hugging_faces_model(family, tmp_path, request):
+    """Rows finish within a burst, move between slots and are replaced, under graphs of several sizes."""
+    prompts = [episode.prompt for episode in engines.ragged(len(tiny.TOKENS), 12, 6, prefix=16).episodes]
+    sampling = Sampling(12, top_p=0.95, eos=frozenset(tiny.ENDS), max_cache_tokens=18 * 40)
+    path = tiny.save_model(tmp_path, family, **{"n_layer" if family == "gpt2" else "num_hidden_layers": 2})
+    plain = engines.generate(engines.build(path), prompts, sampling)
+    kernels = request.getfixturevalue("as_on_a_gpu")
+    completions, model = (
+        engines.generate(engines.build(path), prompts, sampling),
+        AutoModelForCausalLM.from_pretrained(path),
+    )
+    assert kernels.replays > 8 and {completion.finish for completion in completions} == {"eos", "length"}
+    assert [x.tokens.tolist() for x in completions] == [x.tokens.tolist() for x in plain]
+    for prompt, completion in zip(prompts, completions, strict=True):
+        want = engines.logprobs(model, Episode.of(prompt, completion.tokens))
+        torch.testing.assert_close(torch.from_numpy(completion.logprobs), want, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["ilql", "sft"])
+def test_training_equals_the_dense_version(name, models, as_on_a_gpu, tmp_path):
+    job = case(name, models, eval=tiny.prompts(2), generation={"max_new_tokens": 4})
+    jobs.fit(job, tmp_path)
+    assert_matches(tmp_path, densely(job))
+    assert as_on_a_gpu.replays
+
+
+def test_a_graph_refuses_a_step_that_reads_on_the_host(as_on_a_gpu):
+    replay = as_on_a_gpu.graph_recorder()(lambda: torch.ones(1).item())
+    with pytest.raises(AssertionError):
+        replay()

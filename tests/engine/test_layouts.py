@@ -1,0 +1,84 @@
+"""In fp32 every layout gives what a plain version on Hugging Face's model gives, rollouts included."""
+
+from functools import cache
+
+import jobs
+import pytest
+import tiny
+import torch
+from cases import CASES, case, densely
+
+# Name: devices and the layout.
+LAYOUTS = {
+    "one": (1, {}),
+    "dp2": (2, {}),
+    "tp2": (2, {"tensor": 2}),
+    "tp2_sp": (2, {"tensor": 2, "sequence": True}),
+    "pp2": (2, {"pipeline": 2}),
+    "pp3": (3, {"pipeline": 3}),
+    "tp4": (4, {"tensor": 4, "sequence": True}),
+    "tp2_pp2_dp2": (8, {"tensor": 2, "pipeline": 2, "sequence": True}),
+}
+TOLERANCE = 1e-5
+
+
+@pytest.fixture(scope="module")
+def expected(models):
+    return cache(lambda name: densely(case(name, models)))
+
+
+@pytest.fixture(scope="module")
+def trained(models, tmp_path_factory):
+    home = tmp_path_factory.mktemp("layouts")
+
+    @cache
+    def launch(devices):
+        layouts = {layout: parallel for layout, (count, parallel) in LAYOUTS.items() if count == devices}
+        work = [(case(n, models, parallel=p), home / layout / n) for layout, p in layouts.items() for n in CASES]
+        still = {"trainer": {"precision": "bf16-mixed"}, "optim": {"lr": 0}}
+        work += [(case("ppo", models, parallel=p, **still), home / layout / "bf16") for layout, p in layouts.items()]
+        try:
+            return jobs.launch(work, devices, home)
+        except AssertionError as failure:  # kept, so that the launch is not tried again for each test
+            return failure
+
+    def folder(name, layout):
+        if layout == "one":
+            jobs.fit(case(name, models), home / layout / name)
+        elif failure := launch(LAYOUTS[layout][0]):
+            raise failure
+        return home / layout / name
+
+    return folder
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_training_equals_the_dense_version(layout, name, trained, expected):
+    assert_matches(trained(name, layout), expected(name))
+
+
+@pytest.mark.parametrize("name", ["ilql_full", "ilql_full_lora", "grpo_small_cache", "grpo_lora", "gkd"])
+def test_the_kernels_that_only_large_models_use_give_the_same(name, models, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr("nemo_rl.engine.kernels.cpu.onednn._LEAST_WEIGHTS", 0)
+    monkeypatch.setattr("nemo_rl.engine.kernels.cpu.onednn._PART", 600)
+    monkeypatch.setattr("nemo_rl.engine.kernels.cpu.CpuKernels.logit_tile", (512, 12))
+    monkeypatch.setattr("nemo_rl.engine.kernels.cpu.blocked._PAIRS", 8)
+    monkeypatch.setattr("nemo_rl.engine.kernels.cpu.blocked._QUERIES", 3)
+    jobs.fit(case(name, models), tmp_path)
+    assert_matches(tmp_path, expected(name))
+
+
+@pytest.mark.parametrize("layout", list(LAYOUTS)[1:])
+def test_in_bf16_a_rate_of_zero_keeps_the_ratio_at_one(layout, trained):
+    for row in jobs.metrics(trained("bf16", layout))[1:]:
+        assert (row["train/ratio"], row["rollout/kl"]) == pytest.approx((1, 0), abs=1e-4)
+
+
+def assert_matches(folder, want):
+    for row, wanted in zip(jobs.metrics(folder)[1:], want["steps"], strict=True):
+        assert {key: row[key] for key in wanted} == pytest.approx(wanted, abs=TOLERANCE, rel=TOLERANCE)
+    torch.testing.assert_close(jobs.gradients(folder), want["grads"], atol=TOLERANCE, rtol=0)
+    torch.testing.assert_close(jobs.saved(folder, 3, "/weight/"), want["weights"], atol=TOLERANCE, rtol=0)
+    rows = [row for path in folder.glob("completions/step_3.jsonl") for row in tiny.read_jsonl(path)]
+    assert [row["output"] for row in rows] == want["outputs"]

@@ -1,0 +1,166 @@
+"""Drawing tokens, and the decoder around it."""
+
+import json
+import shutil
+
+import engines
+import numpy as np
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from nemo_rl.data.encoder import ChatEncoder
+from nemo_rl.data.rows import Row
+from nemo_rl.engine.generate import decode_batch
+from nemo_rl.engine.generate.sampling import draw
+from nemo_rl.engine.generate.scheduler import Scheduler
+from nemo_rl.errors import UserError
+from nemo_rl.models.pretrained import PretrainedModel
+from nemo_rl.rollout.rollouts import Rollouts
+from nemo_rl.rollout.settings import DecodingSettings
+from nemo_rl.types.sampler import Request, Sampling, random_seeds
+
+PROMPTS = [episode.prompt for episode in engines.ragged(len(tiny.TOKENS), groups=7).episodes]
+
+
+def tokens(completions):
+    return [completion.tokens.tolist() for completion in completions]
+
+
+@pytest.mark.parametrize("size", [7, 512, 700])
+@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1, None, 1), (0.7, 5, 1), (1.3, None, 0.8), (1, 40, 0.6)])
+@pytest.mark.parametrize("varied", ["stream", "position"])
+def test_draws_follow_hugging_faces_distribution(size, temperature, top_k, top_p, varied):
+    torch.manual_seed(size)
+    logits, count = 2 * torch.randn(1, size), 20_000
+    warped = scaled = TemperatureLogitsWarper(float(temperature))(None, logits)
+    for warper in (TopKLogitsWarper(top_k or size), TopPLogitsWarper(top_p)):
+        warped = warper(None, warped)
+    streams, positions = torch.tensor(random_seeds((1,), count)), torch.arange(count)
+    streams, positions = (streams, 0 * positions) if varied == "stream" else (streams[:1].repeat(count), positions)
+    drawn, logprobs = draw(logits.repeat(count, 1), streams, positions, Sampling(1, temperature, top_k, top_p))
+    want, seen = count * warped.softmax(1)[0], drawn.bincount(minlength=size)
+    assert not seen[want == 0].any()
+    common = want > 5
+    assert ((seen - want) ** 2 / want)[common].sum() < common.sum() + 5 * (2 * common.sum()).sqrt()  # chi-squared
+    torch.testing.assert_close(logprobs, scaled.log_softmax(1)[0, drawn], atol=1e-5, rtol=0)
+
+
+def test_logits_one_and_zero_at_temperature_a_half():
+    drawn, logprobs = draw(
+        torch.tensor([[1.0, 0.0]]), torch.zeros(1).long(), torch.zeros(1).long(), Sampling(1, 0.5, 1)
+    )
+    assert (drawn.item(), logprobs.item()) == (0, pytest.approx(-0.1269, abs=1e-4))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama_tied"])
+def test_greedy_decoding_gives_hugging_faces_tokens(name, models):
+    model = AutoModelForCausalLM.from_pretrained(models[name])
+    completions = engines.generate(engines.build(models[name]), PROMPTS[:6], Sampling(12, temperature=0))
+    assert tokens(completions) == [engines.greedy(model, prompt, 12) for prompt in PROMPTS[:6]]
+
+
+@pytest.mark.parametrize("bound", [45, 100, 400])
+def test_the_cache_keeps_to_its_bound_and_changes_no_completion(bound, models, monkeypatch):
+    policy, eos, sizes, cache = (
+        engines.build(models["llama"], max_tokens=30),
+        frozenset(tiny.ENDS),
+        [],
+        decode_batch.KVCache,
+    )
+    want = engines.generate(policy, PROMPTS, Sampling(20, eos=eos))
+    monkeypatch.setattr(
+        decode_batch, "KVCache", lambda stage, *shape: sizes.append(np.prod(shape)) or cache(stage, *shape)
+    )
+    assert tokens(engines.generate(policy, PROMPTS, Sampling(20, eos=eos, max_cache_tokens=bound))) == tokens(want)
+    assert 0 < sum(sizes) <= bound
+    for completion in want:
+        ends = [token in eos for token in completion.tokens]
+        assert not any(ends[:-1])
+        assert (completion.finish, len(ends)) == (("eos", len(ends)) if ends[-1] else ("length", 20))
+    assert len({completion.tokens[-1] for completion in want if completion.finish == "eos"}) > 1
+    assert min(len(completion.tokens) for completion in want) == 1
+
+
+def test_one_long_prompt_does_not_starve_the_short_ones_of_slots(models):
+    policy, seen = engines.build(models["gpt2"]), []
+    prompts = [engines.ids(token) for token in range(3, 13)] + [engines.ids(*[5] * 50)]
+    want = engines.generate(policy, prompts, Sampling(3))
+    policy.stage.decoder.layers[0].register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
+    assert tokens(engines.generate(policy, prompts, Sampling(3, max_cache_tokens=60))) == tokens(want)
+    assert seen == [50, 1, 1, 10, 10, 10]
+
+
+def test_a_prompt_is_read_once_for_its_group_and_completions_differ(models):
+    policy, seen = engines.build(models["gpt2"]), []
+    policy.stage.decoder.layers[0].register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
+    completions = engines.generate(policy, [engines.ids(5, 6, 7, 8, 9)] * 32, Sampling(8))
+    assert seen == [5] + [32] * 7
+    assert len(set(map(tuple, tokens(completions)))) == 32
+
+
+def rollouts(path, **settings):
+    rows = [Row("", "", prompt) for prompt in PROMPTS]
+    return Rollouts.sample(
+        engines.build(path),
+        ChatEncoder.of(PretrainedModel(path)),
+        rows,
+        DecodingSettings(max_new_tokens=20, **settings),
+        (0,),
+    )
+
+
+def test_a_stop_string_that_spans_tokens_ends_the_completion(models):
+    free = rollouts(models["gpt2"])
+    index = next(
+        n
+        for n, completion in enumerate(free.completions)
+        if len(completion.tokens) > 8 and min(completion.tokens) > tiny.EOS
+    )
+    text, stop = free.samples[index].output, free.samples[index].output[4:7]
+    stopped, end = rollouts(models["gpt2"], stop=["never", stop]), text.index(stop)
+    assert (stopped.completions[index].finish, stopped.samples[index].output) == ("stop", text[:end])
+    assert stopped.samples[index].tokens == free.samples[index].tokens[: end + 3]
+
+
+def test_the_models_generation_config_gives_its_eos_ids_and_nothing_else(models, tmp_path):
+    path = shutil.copytree(models["gpt2"], tmp_path / "model")
+    (path / "generation_config.json").write_text(
+        json.dumps({"top_p": 0.1, "do_sample": True, "eos_token_id": tiny.ENDS})
+    )
+    assert tokens(rollouts(str(path)).completions) == tokens(rollouts(models["gpt2"], eos_ids=tiny.ENDS).completions)
+
+
+def test_sampled_ids_are_trained_even_if_their_text_would_encode_otherwise(models, tmp_path):
+    path = shutil.copytree(models["gpt2"], tmp_path / "model")
+    pair = next(x.output[:2] for x in rollouts(str(path)).samples if x.text[:2].isalpha() and min(x.tokens[:2]) > 2)
+    tokenizer = tiny.tokenizer([*tiny.TOKENS[:-1], pair], [tuple(pair)])
+    tokenizer.save_pretrained(path)
+    drawn = rollouts(str(path))
+    trained = [e.tokens[e.loss_mask].tolist() for (e,) in drawn.groups([0] * len(PROMPTS))]
+    assert trained == tokens(drawn.completions)
+    assert any(len(tokenizer(tokenizer.decode(ids[:2])).input_ids) < len(ids[:2]) for ids in trained)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "message"), [(Sampling(60), "64 positions"), (Sampling(9, max_cache_tokens=9), "Raise it")]
+)
+def test_what_cannot_fit_is_refused(sampling, message, models):
+    with pytest.raises(UserError, match=message):
+        engines.generate(engines.build(models["gpt2"]), PROMPTS, sampling)
+
+
+def test_a_completion_depends_on_its_request_and_not_on_its_place_or_company(models):
+    policy, sampling = engines.build(models["llama"]), Sampling(20, eos=frozenset(tiny.ENDS))
+    requests = [Request(prompt, seed) for seed, prompt in enumerate(PROMPTS)]
+    assert tokens(policy.generate(requests[::-3], sampling)) == tokens(policy.generate(requests, sampling))[::-3]
+
+
+def test_the_sampler_gives_completions_as_they_finish(models):
+    requests, passes = [Request(engines.ids(5), seed) for seed in range(20)], []
+    stage = engines.build(models["llama"]).stage
+    stage.decoder.layers[0].register_forward_hook(lambda *_: passes.append(None))
+    finished = Scheduler(stage, 99).run(requests, Sampling(20, eos=frozenset(tiny.ENDS), max_cache_tokens=999))
+    delays = [len(passes) - len(completion.tokens) for _, completion in finished]
+    assert len(delays) == 20 and set(delays) <= {0, 1}

@@ -1,0 +1,40 @@
+"""The GPU's back end on a CPU: Triton's interpreter, bursts of decoding, and stand-ins for CUDA graphs."""
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from nemo_rl.engine.kernels.cuda.fused import TritonKernels
+from nemo_rl.engine.kernels.interface import Kernels
+
+_HOST_READS = {"_local_scalar_dense", "is_nonzero", "nonzero", "masked_select", "equal"}
+
+
+class NoHostReads(TorchDispatchMode):
+    """A CUDA graph cannot hold an operation that waits for the device."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function.overloadpacket.__name__ not in _HOST_READS
+        return function(*args, **kwargs or {})
+
+
+class InterpretedKernels(TritonKernels):
+    """All that needs CUDA itself is the plain form. The fused decoding attention is used whatever the dtype."""
+
+    upload, offloaded, kv_cache_bytes = Kernels.upload, Kernels.offloaded, Kernels.kv_cache_bytes
+    replays = 0
+
+    def decode_attention(self, step, flash):
+        return super().decode_attention(step, True)
+
+    def graph_recorder(self):
+        def run_and_record(step):
+            """As in a graph, the step is given nothing new: all that changes must be in its buffers."""
+
+            def replay():
+                self.replays += 1
+                with NoHostReads():
+                    step()
+
+            step()
+            return replay
+
+        return run_and_record

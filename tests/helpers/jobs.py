@@ -1,0 +1,164 @@
+"""Runs training jobs through plain Lightning. As a script, one launch of N ranks serves a list of them."""
+
+import json
+import os
+import signal
+import sys
+import tempfile
+from collections import Counter
+from contextlib import nullcontext
+from pathlib import Path
+from unittest.mock import patch
+
+import commands
+import engines
+import tiny
+from pytorch_lightning import Callback, Trainer
+from safetensors.torch import save_file
+
+import nemo_rl
+from nemo_rl.cli.config import ALGORITHMS
+from nemo_rl.models.checkpoint import Checkpoint
+from nemo_rl.models.tensors import TensorFiles, slice_key
+from nemo_rl.types.sampler import Sampling
+
+
+class KeepGradients(Callback):
+    def on_train_end(self, trainer, algorithm):
+        grads = {
+            slice_key(piece): piece.view.cpu().contiguous().clone()
+            for name, policy in algorithm.policies.items()
+            for shard in policy.optimizer.shards
+            if shard.unique and shard.master.grad is not None
+            for piece in policy.state.slices(shard.weight, shard.master.grad, shard.first, f"{name}/")
+        }
+        save_file(grads, trainer.strategy.folder.path / f"grads_{trainer.global_rank}.safetensors")
+
+
+class Preempt(Callback):
+    """Signals the last rank alone, in the backward pass of a step."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, algorithm, *_):
+        if trainer.global_step + 1 == self.step and trainer.global_rank == trainer.world_size - 1:
+            norm = algorithm.policy.stage.decoder.layers[-1].mlp_norm
+            norm.register_forward_hook(self.arm)
+
+    def arm(self, module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(lambda _: os.kill(os.getpid(), signal.SIGUSR1))
+
+
+def make(job):
+    return getattr(nemo_rl, ALGORITHMS[job["name"]])(
+        job["model"],
+        reward_fn=job.get("reward_fn", tiny.vowels),
+        optim=job.get("optim"),
+        generation=job.get("generation"),
+        reward=job.get("reward"),
+        **job.get("algorithm", {}),
+    )
+
+
+def fit(job, folder, devices=1, callbacks=()):
+    algorithm = make(job)
+    strategy = nemo_rl.MegatronStrategy(
+        **job.get("parallel", {}), max_tokens=job["batch"].get("max_tokens"), run={"dir": folder, **job.get("run", {})}
+    )
+    judges = [nemo_rl.WinRate(**job["judge"])] if "judge" in job else []
+    trainer = Trainer(
+        strategy=strategy,
+        devices=devices,
+        num_nodes=int(os.environ.get("NODES", "1")),
+        logger=False,
+        callbacks=[*[KeepGradients()] * ("probe" not in job), Preempt(job.get("preempt")), *callbacks, *judges],
+        **{"accelerator": "cpu", "max_steps": 3, **job.get("trainer", {})},
+    )
+    data = nemo_rl.DataModule(
+        job["train"], job["eval"], job["batch"]["size"], **{"shuffle": False, "format": "raw", **job.get("data", {})}
+    )
+    try:
+        # A report takes longer than the run.
+        with nullcontext() if job.get("report") else patch("nemo_rl.run.supervisor.write_page"):
+            trainer.fit(algorithm, data)
+    except SystemExit as stop:
+        assert job["preempt"] and stop.code == 75
+    if "count" in job:
+        count_bytes(algorithm)
+    if "probe" in job:
+        probe(algorithm, **job["probe"])
+    return algorithm
+
+
+def count_bytes(algorithm):
+    """Keeps the bytes of this rank's tensors, by the parts of a plan."""
+    parts = Counter()
+    for policy in algorithm.policies.values():
+        for name, parameter in policy.stage.named_parameters():
+            head = name.startswith("heads.")
+            parts["heads" if head else "weights"] += parameter.nbytes
+            parts["heads" if head else "gradients"] += parameter.main_grad.nbytes if parameter.requires_grad else 0
+        for shard in policy.optimizer.shards:
+            state = [*shard.moments.values(), shard.master]
+            size = sum(x.nbytes for x in state if x.data_ptr() != shard.values.data_ptr())
+            parts["heads" if shard.weight.parts[0][0].startswith(("heads.", "score.")) else "optimizer"] += size
+        parts["reference"] += sum(x.nbytes for x in policy._reference or ())
+        parts["other models"] += sum(x.nbytes for x in policy._teacher.stage.parameters()) if policy._teacher else 0
+    (algorithm.trainer.strategy.folder.path / f"bytes_{algorithm.global_rank}.json").write_text(json.dumps(parts))
+
+
+def probe(algorithm, vocabulary, longest, completions):
+    """Keeps the log-probs of `engines.ragged`, and greedy completions to its prompts."""
+    batch = engines.ragged(vocabulary, longest)
+    logprobs = algorithm.policy.score([batch])["logprobs"][batch.mask].tolist()
+    greedy = engines.generate(
+        algorithm.policy, [e.prompt for e in batch.episodes[::3]], Sampling(completions, temperature=0)
+    )
+    if algorithm.trainer.is_global_zero:
+        found = {"logprobs": logprobs, "greedy": [completion.tokens.tolist() for completion in greedy]}
+        (algorithm.trainer.strategy.folder.path / "probe.json").write_text(json.dumps(found))
+
+
+def launch(jobs, devices, scratch, nodes=({},)):
+    """`jobs` is a list of (job, folder), and `nodes` has the environment of each."""
+    listing = Path(tempfile.mkdtemp(dir=scratch)) / "jobs.json"
+    listing.write_text(json.dumps([(job, str(folder)) for job, folder in jobs]))
+    command, log = [sys.executable, __file__, listing, str(devices)], listing.with_name("log")
+    processes = [commands.start(command, log, NODES=str(len(nodes)), **env) for env in nodes]
+    try:
+        assert [process.wait() for process in processes] == [0] * len(nodes), log.read_text()[-4000:]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def tensors(files, prefix=""):
+    return {name: files.read(name) for name in files.shapes if prefix in name}
+
+
+def saved(folder, step, prefix=""):
+    return tensors(Checkpoint(folder / "checkpoints" / f"step_{step}").tensors, prefix)
+
+
+def gradients(folder):
+    return tensors(TensorFiles(folder.glob("grads_*.safetensors")))
+
+
+def metrics(folder):
+    return tiny.read_jsonl(folder / "metrics.jsonl")
+
+
+def results(folder):
+    """The metrics without the timings, and without the packing, which follows the layout."""
+    return [
+        {k: v for k, v in row.items() if not k.startswith(("time/", "batch/")) and "per_second" not in k}
+        for row in metrics(folder)
+    ]
+
+
+if __name__ == "__main__":
+    for job, folder in json.loads(Path(sys.argv[1]).read_text()):
+        print(folder, flush=True)
+        fit(job, folder, int(sys.argv[2]))
