@@ -1,4 +1,4 @@
-"""python tests/soak.py [RUNS]
+"""python tests/helpers/soak.py [RUNS]
 
 Breaks each of many two-rank runs twice: by SIGKILL at a random moment or during a save, a reward that raises, a disk
 that fills, or a damaged file. Each must end with the weights and the metrics of an unbroken run.
