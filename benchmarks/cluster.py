@@ -110,7 +110,7 @@ class World:
             "torch.distributed.new_subgroups_by_enumeration": lambda groups, **_: [new_group(groups[0])],
             "torch.distributed.all_gather_object": self.all_gather_object,
             "torch.distributed.broadcast": self.broadcast,
-            "nemo_rl.engine.generate.scheduler.Scheduler.run": self.completions,
+            "nemo_rl.engine.generate.sampler.MegatronSampler.run": self.completions,
             "nemo_rl.engine.train.schedule.get_forward_backward_func": lambda: _schedule_with_no_model,
         }
         for name, stand_in in stand_ins.items():

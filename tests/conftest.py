@@ -56,12 +56,11 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def as_on_a_gpu(monkeypatch):
+def as_on_a_gpu():
     """Gives the CPU the back end of a GPU."""
     if torch.cuda.is_available():
         pytest.skip("the GPU itself is tested")
-    from interpreted import InterpretedKernels
+    import jobs
 
-    kernels = InterpretedKernels(torch.device("cpu"))
-    monkeypatch.setattr("nemo_rl.engine.kernels.on", lambda device: kernels)
-    return kernels
+    with jobs.as_on_a_gpu() as kernels:
+        yield kernels

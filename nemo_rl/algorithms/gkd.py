@@ -69,6 +69,7 @@ class GKD(Algorithm):
             return super().collect(rows)
         rollouts = self.rollouts.for_step(self.step, rows, self.generation)
         self.metrics |= {f"rollout/{name}": value for name, value in rollouts.statistics().items()}
+        self.metrics["rollout/decode_steps"] = self.policy.decode_steps
         return [episode for (episode,) in rollouts.groups([None] * len(rows))]
 
     def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:

@@ -71,6 +71,7 @@ class OnlineAlgorithm(Algorithm):
         else:
             self.count_bad_step("every reward was None")
         self.metrics |= {f"rollout/{name}": value for name, value in metrics.items()}
+        self.metrics["rollout/decode_steps"] = self.policy.decode_steps
         if metrics["cut_share"] > _OFTEN_TRUNCATED and not self.run.is_task:  # a task's limit is meant
             limit = f"generation.max_new_tokens={self.generation.max_new_tokens}"
             self.warn(

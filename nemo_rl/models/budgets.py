@@ -1,8 +1,19 @@
 """Bounds on temporary memory, which the engine keeps to and a plan counts on."""
 
+from nemo_rl.models.architecture import Architecture
+
 CHUNK_BYTES = 1 << 30  # of logits made at once
 KEPT_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30, "hpu": 4 << 30}  # of one LM head's logits, for the backward pass
 HOST_CACHE_BYTES = 2 << 30  # of keys and values, on a CPU
-MAX_SLOTS = 1024  # rows decoded together, which bounds their logits
+MAX_DECODE_ROWS = 1024  # in one forward pass, which bounds their logits
+BLOCK_TOKENS = 8  # in a block of the KV cache
+HEADROOM = 0.9  # of a device's memory that is planned for, since activations are only estimated
 FILE_BYTES = 2 << 30  # of a tensor file, which is held in host memory until it is written
 HOST_CHECKPOINT_BYTES = 256 << 20  # the same, for a run whose state is in host memory too
+
+
+def decoding_bytes(architecture: Architecture, rows: int, prefill_tokens: int, itemsize: int, tensor: int) -> int:
+    """What decoding needs besides the KV cache: copies of the logits, and one layer's activations in a prefill."""
+    a = architecture
+    layer = 4 * a.hidden + (3 * a.ffn + 2 * (a.heads + 2 * a.kv_heads) * a.head_size) // tensor
+    return 3 * 4 * a.vocabulary * min(rows, MAX_DECODE_ROWS) + itemsize * layer * prefill_tokens

@@ -154,7 +154,7 @@ class Estimate:
     def _cache(self, spec: ModelSpec, stage: int, free: int) -> int:
         a, generation = spec.architecture, self.algorithm.generation
         rows = math.ceil(max(self.rows * self.completions_per_row, self.decodes) / self.replicas)
-        rows = min(rows, budgets.MAX_SLOTS * self.layout.pipeline)
+        rows = min(rows, budgets.MAX_DECODE_ROWS * self.layout.pipeline)
         heads = max(len(a.attended(rank, self.layout.tensor)[1]) for rank in range(self.layout.tensor))
         token = 2 * len(stage_layers(spec, self.layout.pipeline)[stage]) * heads * a.head_size * self._itemsize
         slot = token * (self.lengths.longest + generation.max_new_tokens)

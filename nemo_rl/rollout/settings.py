@@ -23,7 +23,7 @@ class DecodingSettings(Settings):
     skip_special_tokens: bool = False
     """Whether special tokens are removed from a completion's text. The token that ends it always is."""
     max_cache_tokens: PositiveInt | None = None
-    """For each replica; by default half a GPU's free memory, or 2 GiB. Rows that do not fit wait."""
+    """The size of a replica's KV cache. By default the gradient buffer, plus a GPU's free memory or a CPU's 2 GiB."""
 
 
 class GenerationSettings(DecodingSettings):

@@ -1,6 +1,7 @@
 """Each back end's kernels, against their formulas in fp64. With no GPU, Triton's run in its interpreter."""
 
 import json
+import math
 import os
 import re
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import engines
 import pytest
 import torch
+from dense import noise
 from transformers.activations import ACT2FN
 
 import nemo_rl
@@ -18,6 +20,8 @@ from nemo_rl.engine.kernels.activations import ACTIVATIONS
 from nemo_rl.engine.kernels.attention import DecodeStep
 from nemo_rl.engine.model.attention import apply_rope
 from nemo_rl.engine.model.mlp import glu
+from nemo_rl.models.budgets import BLOCK_TOKENS
+from nemo_rl.types.sampler import random_seeds
 
 ROTATIONS = [(40, 64, 64), (3, 8, 8), (5, 80, 20), (9, 96, 96), (1, 256, 256)]  # heads, their size, the part rotated
 
@@ -91,7 +95,6 @@ def test_top_p_keeps_the_fewest_tokens_that_make_up_its_fraction(top_p, size, de
     assert ((shares * (mass > least)).sum(1) < top_p + 1e-6).all()
 
 
-@pytest.mark.parametrize("device", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize(
     ("rows", "length", "heads", "kv_heads", "size", "window"),
     [
@@ -103,27 +106,66 @@ def test_top_p_keeps_the_fewest_tokens_that_make_up_its_fraction(top_p, size, de
     ],
 )
 def test_a_decoding_steps_attention(rows, length, heads, kv_heads, size, window, device):
-    """Rows 1 and 2 have row 0's prompt. All that the kernel should not read is NaN. The interpreter has no bf16."""
+    """Blocks lie in any order, and all that the kernel should not read is NaN. The interpreter has no bf16."""
     dtype, margin = (torch.bfloat16, 2**-8) if device.type == "cuda" else (torch.float32, 1e-5)
     positions = torch.tensor([length - 1, length // 2, length // 3, 0, *torch.randint(length, (rows - 4,))])
-    owners, prompt_lengths = torch.arange(rows), positions // 2
-    owners[:3], prompt_lengths[:3] = 0, length // 3
+    slots, blocks = torch.randperm(rows), -(-length // BLOCK_TOKENS)
+    table = torch.randperm(rows * blocks).view(rows, blocks)
     new = torch.randn(rows, heads + 2 * kv_heads, size).to(device, dtype).split([heads, kv_heads, kv_heads], 1)
-    past = torch.randn(2, rows, length, kv_heads, size).to(device, dtype)
-    past[:, 1:3, : length // 3] = past[:, :1, : length // 3]
-    past[:, torch.arange(length) >= positions[:, None]] = torch.nan
-    stored = past.clone()
-    stored[:, 1:3, : length // 3] = torch.nan
-    step = DecodeStep(stored[None], *(x.to(device) for x in (positions, owners, prompt_lengths)), length, [window])
-    found = kernels.on(device).decode_attention(step, True)(0, *new)
+    past = torch.randn(2, rows, blocks * BLOCK_TOKENS, kv_heads, size).to(device, dtype)
+    past[:, torch.arange(past.shape[2]) >= positions[:, None]] = torch.nan
+    indices = (table[slots, :, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)).flatten(1)
+    cache = past.flatten(1, 2)[:, indices.flatten().argsort()]
+    addresses = torch.tensor([x.data_ptr() for x in cache])
+    step = DecodeStep(cache, *(x.to(device) for x in (addresses, table.int(), slots, positions)), length, [window])
+    found = kernels.on(device).decode_attention(step)(0, *new)
     for row, position in enumerate(positions.tolist()):
         past[:, row, position] = torch.stack([new[1][row], new[2][row]])
-        assert torch.equal(stored[:, row, position], past[:, row, position])
+        assert torch.equal(cache[:, indices[row, position]], past[:, row, position])
         seen = past[:, row, : position + 1][:, -(window or length) :]
         key, value = seen.double().repeat_interleave(heads // kv_heads, 2)
         weights = (torch.einsum("hd,thd->ht", new[0][row].double(), key) / size**0.5).softmax(1)
         want = torch.einsum("ht,thd->hd", weights, value)
         assert (found[row] - want).norm() <= margin * want.norm()
+
+
+@pytest.mark.parametrize(("heads", "queries", "size"), [(24, 16, 128), (4, 3, 6)])
+def test_the_norms_of_the_heads_with_rope(heads, queries, size, device):
+    x, gains = torch.randn(5, heads + 2, size, device=device)[:, :heads], torch.randn(2, size, device=device)
+    angles = torch.randn(5, 1, size // 2, device=device)
+    cos, sin = torch.cat([angles.cos()] * 2, 2), torch.cat([-angles.sin(), angles.sin()], 2)
+    normed = (
+        x.double() / (x.double().square().mean(2, True) + 0.1).sqrt() * gains[[0] * queries + [1] * (heads - queries)]
+    )
+    z = torch.complex(*normed.chunk(2, 2)) * (1j * angles.double()).exp()
+    found = kernels.on(device).head_norms_and_rope(x, gains, queries, 0.1, cos, sin)
+    torch.testing.assert_close(found, torch.cat([z.real, z.imag], 2).float())
+
+
+@pytest.mark.parametrize("size", [7, 512, 5003])
+def test_a_sample_is_the_winner_of_the_race_between_blocks_and_then_within_one(size, device):
+    logits, seeds, positions = (
+        3 * torch.randn(20, size + 3, device=device)[:, :size],
+        random_seeds((0,), 20),
+        range(0, 2000, 100),
+    )
+    want, width = [], min(size, 256)
+    for chances, seed, position in zip((logits.double() / 0.7).softmax(1).tolist(), seeds, positions, strict=True):
+        first = max(
+            range(0, size, 256), key=lambda n: sum(chances[n : n + 256]) / noise(seed, position, width + n // 256)
+        )
+        token = max(range(first, min(size, first + 256)), key=lambda n: chances[n] / noise(seed, position, n - first))
+        want.append((token, math.log(chances[token])))
+    tokens, logprobs = kernels.on(device).sample(logits, 0.7, *torch.tensor([seeds, positions], device=device))
+    assert tokens.tolist() == [token for token, _ in want]
+    assert logprobs.tolist() == pytest.approx([logprob for _, logprob in want], abs=1e-5)
+
+
+def test_logits_that_are_not_finite_give_a_token_and_a_logprob_that_shows_it(device):
+    logits, zeros = torch.randn(2, 700, device=device), torch.zeros(2, dtype=torch.int64, device=device)
+    logits[0], logits[1, 3] = torch.nan, torch.inf
+    tokens, logprobs = kernels.on(device).sample(logits, 1.0, zeros, zeros)
+    assert logprobs.isnan().all() and set(tokens.tolist()) <= set(range(700))
 
 
 # The shared memory that a block may have. GPUs of compute capability 8.6 and 8.9 have less than an A100.
@@ -135,4 +177,5 @@ def test_every_triton_kernel_compiles(capability, shared_kib, tmp_path):
     source = "".join(path.read_text() for path in Path(nemo_rl.__file__).parent.rglob("*.py"))
     launched = {name for name in re.findall(r"@triton.jit.*?\ndef (\w+)", source, re.S) if f"{name}[" in source}
     assert {kernel["name"] for kernel in compiled} == launched
+    assert all(kernel["wide_loads"] for kernel in compiled if kernel["name"] == "_attend")
     assert all(x["capability"] == capability and x["bytes"] and x["shared"] <= shared_kib << 10 for x in compiled)

@@ -12,13 +12,16 @@ from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogi
 
 from nemo_rl.data.encoder import ChatEncoder
 from nemo_rl.data.rows import Row
-from nemo_rl.engine.generate import decode_batch
+from nemo_rl.engine.generate import kv_cache
+from nemo_rl.engine.generate.sampler import MegatronSampler
 from nemo_rl.engine.generate.sampling import draw
-from nemo_rl.engine.generate.scheduler import Scheduler
 from nemo_rl.errors import UserError
+from nemo_rl.models.budgets import BLOCK_TOKENS
 from nemo_rl.models.pretrained import PretrainedModel
 from nemo_rl.rollout.rollouts import Rollouts
 from nemo_rl.rollout.settings import DecodingSettings
+from nemo_rl.types.batch import Batch
+from nemo_rl.types.episode import Episode
 from nemo_rl.types.sampler import Request, Sampling, random_seeds
 
 PROMPTS = [episode.prompt for episode in engines.ragged(len(tiny.TOKENS), groups=7).episodes]
@@ -63,18 +66,11 @@ def test_greedy_decoding_gives_hugging_faces_tokens(name, models):
 
 @pytest.mark.parametrize("bound", [45, 100, 400])
 def test_the_cache_keeps_to_its_bound_and_changes_no_completion(bound, models, monkeypatch):
-    policy, eos, sizes, cache = (
-        engines.build(models["llama"], max_tokens=30),
-        frozenset(tiny.ENDS),
-        [],
-        decode_batch.KVCache,
-    )
-    want = engines.generate(policy, PROMPTS, Sampling(20, eos=eos))
-    monkeypatch.setattr(
-        decode_batch, "KVCache", lambda stage, *shape: sizes.append(np.prod(shape)) or cache(stage, *shape)
-    )
+    policy, eos, made = engines.build(models["llama"], max_tokens=30), frozenset(tiny.ENDS), []
+    want, allocate = engines.generate(policy, PROMPTS, Sampling(20, eos=eos)), kv_cache.allocate
+    monkeypatch.setattr(kv_cache, "allocate", lambda *arguments: made.extend(allocate(*arguments)) or made)
     assert tokens(engines.generate(policy, PROMPTS, Sampling(20, eos=eos, max_cache_tokens=bound))) == tokens(want)
-    assert 0 < sum(sizes) <= bound
+    assert bound <= len(made[0]) < bound + 2 * BLOCK_TOKENS
     for completion in want:
         ends = [token in eos for token in completion.tokens]
         assert not any(ends[:-1])
@@ -83,13 +79,34 @@ def test_the_cache_keeps_to_its_bound_and_changes_no_completion(bound, models, m
     assert min(len(completion.tokens) for completion in want) == 1
 
 
-def test_one_long_prompt_does_not_starve_the_short_ones_of_slots(models):
-    policy, seen = engines.build(models["gpt2"]), []
-    prompts = [engines.ids(token) for token in range(3, 13)] + [engines.ids(*[5] * 50)]
-    want = engines.generate(policy, prompts, Sampling(3))
-    policy.stage.decoder.layers[0].register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
-    assert tokens(engines.generate(policy, prompts, Sampling(3, max_cache_tokens=60))) == tokens(want)
-    assert seen == [50, 1, 1, 10, 10, 10]
+def test_a_group_and_a_shared_prefix_hold_their_blocks_once(models):
+    """With a copy of its prompt for each row, the cache would hold three rows at a time."""
+    policy, prompts = engines.build(models["gpt2"]), [engines.ids(*[5] * 48, 3 + n // 4) for n in range(8)]
+    want = engines.generate(policy, prompts, Sampling(4))
+    assert tokens(engines.generate(policy, prompts, Sampling(4, max_cache_tokens=48 + 8 * 16))) == tokens(want)
+    assert policy.decode_steps == 4
+
+
+def test_the_cache_lies_in_the_gradient_buffer_whatever_that_holds(models, monkeypatch):
+    policy, made, allocate = engines.build(models["llama"], dtype=torch.bfloat16), [], kv_cache.allocate
+    want = engines.generate(policy, PROMPTS, Sampling(20))
+    (buffer,) = policy.optimizer.gradient_buffers
+    buffer.view(torch.bfloat16).fill_(torch.nan)
+    monkeypatch.setattr(kv_cache, "allocate", lambda *arguments: made.extend(allocate(*arguments)) or made)
+    assert tokens(engines.generate(policy, PROMPTS, Sampling(20))) == tokens(want)
+    inside = [x.untyped_storage().data_ptr() == buffer.data_ptr() for x in made]
+    assert 0 < sum(inside) == buffer.nbytes // made[0].nbytes < len(made)
+
+
+def test_no_prefix_or_adapter_outlives_the_weights_that_made_it(models):
+    policy = engines.build(models["llama"], model={"lora": {"rank": 2}})
+    before, batch = engines.generate(policy, PROMPTS, Sampling(9)), engines.ragged(len(tiny.TOKENS))
+    policy.update(batch, lambda part, output: (part.token_mean(output["logprobs"]), {}), 0.1)
+    after = engines.generate(policy, PROMPTS, Sampling(9))
+    batch = Batch.of([Episode.of(prompt, x.tokens) for prompt, x in zip(PROMPTS, after, strict=True)])
+    want = policy.score([batch])["logprobs"]
+    assert tokens(after) != tokens(before)
+    torch.testing.assert_close(torch.from_numpy(np.stack([x.logprobs for x in after])), want, atol=1e-5, rtol=0)
 
 
 def test_a_prompt_is_read_once_for_its_group_and_completions_differ(models):
@@ -161,6 +178,6 @@ def test_the_sampler_gives_completions_as_they_finish(models):
     requests, passes = [Request(engines.ids(5), seed) for seed in range(20)], []
     stage = engines.build(models["llama"]).stage
     stage.decoder.layers[0].register_forward_hook(lambda *_: passes.append(None))
-    finished = Scheduler(stage, 99).run(requests, Sampling(20, eos=frozenset(tiny.ENDS), max_cache_tokens=999))
+    finished = MegatronSampler(stage, 99).run(requests, Sampling(20, eos=frozenset(tiny.ENDS), max_cache_tokens=9999))
     delays = [len(passes) - len(completion.tokens) for _, completion in finished]
     assert len(delays) == 20 and set(delays) <= {0, 1}

@@ -1,6 +1,7 @@
 """python compile_kernels.py CAPABILITY: compile each Triton kernel as an 8B model would launch it, with no GPU."""
 
 import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from nemo_rl.engine.kernels.activations import ACTIVATIONS
 from nemo_rl.engine.kernels.attention import DecodeStep
 from nemo_rl.engine.kernels.cuda.fused import TritonKernels
+from nemo_rl.models.budgets import BLOCK_TOKENS
 
 target, compiled = GPUTarget("cuda", int(sys.argv[1]), 32), []
 run = triton.JITFunction.run
@@ -19,6 +21,7 @@ run = triton.JITFunction.run
 def compile_only(function, *args, **options):
     kernel = run(function, *args, **options | {"warmup": True})
     about = {"capability": kernel.metadata.target.arch, "shared": kernel.metadata.shared}
+    about["wide_loads"] = bool(re.search(r"cp\.async\.cg|ld\.global\S*\.v4", kernel.asm["ptx"]))
     compiled.append(about | {"name": kernel.name, "bytes": len(kernel.asm["cubin"])})
 
 
@@ -29,15 +32,18 @@ triton.runtime.driver.set_active(
 kernels, rows = TritonKernels(torch.device("cpu")), 3
 integers, logits = torch.zeros(rows, dtype=torch.int64), torch.empty(rows, 151_936)
 kernels.top_p_threshold(logits, 0.9)
+kernels.sample(logits, 0.7, integers, integers)
 for dtype in (torch.bfloat16, torch.float32):
     x = torch.empty(rows, 2 * 12288, dtype=dtype)
     kernels.glu_backward(kernels.glu(x, ACTIVATIONS["silu"]), x, ACTIVATIONS["silu"])
-    kernels.rope(torch.empty(rows, 40, 128, dtype=dtype), *torch.empty(2, rows, 1, 128, dtype=dtype))
+    heads, angles = torch.empty(rows, 40, 128, dtype=dtype), torch.empty(2, rows, 1, 128, dtype=dtype)
+    kernels.rope(heads, *angles)
+    kernels.head_norms_and_rope(heads, heads[0, :2], 32, 1e-6, *angles)
     for bias in (None, logits[0].to(dtype)):
         kernels.logit_statistics(logits, bias, 0.7, integers, True)
         kernels.logit_gradient(logits, bias, 0.7, integers, torch.empty(rows, 5), True, dtype)
-for size, length in ((64, 256), (128, 256), (128, 8192), (256, 8192)):
-    cache = torch.empty(1, 2, rows, length, 8, size, dtype=torch.bfloat16)
-    qkv = torch.empty(rows, 48, size, dtype=torch.bfloat16).split([32, 8, 8], 1)
-    kernels.decode_attention(DecodeStep(cache, integers, integers, integers, length, [None]), True)(0, *qkv)
+    for size, longest in ((64, 256), (128, 256), (128, 8192), (256, 8192)):
+        table = torch.zeros(rows, longest // BLOCK_TOKENS, dtype=torch.int32)
+        qkv = torch.empty(rows, 48, size, dtype=dtype).split([32, 8, 8], 1)
+        kernels.decode_attention(DecodeStep((), integers, table, integers, integers, 0, [None]))(0, *qkv)
 print(json.dumps(compiled))

@@ -17,13 +17,11 @@ class NoHostReads(TorchDispatchMode):
 
 
 class InterpretedKernels(TritonKernels):
-    """All that needs CUDA itself is the plain form. The fused decoding attention is used whatever the dtype."""
+    """All that needs CUDA itself is the plain form."""
 
-    upload, offloaded, kv_cache_bytes = Kernels.upload, Kernels.offloaded, Kernels.kv_cache_bytes
-    replays = 0
-
-    def decode_attention(self, step, flash):
-        return super().decode_attention(step, True)
+    upload, download, offloaded = Kernels.upload, Kernels.download, Kernels.offloaded
+    kv_cache_bytes, take_peak_bytes = Kernels.kv_cache_bytes, Kernels.take_peak_bytes
+    recorded = replays = 0
 
     def graph_recorder(self):
         def run_and_record(step):
@@ -35,6 +33,7 @@ class InterpretedKernels(TritonKernels):
                     step()
 
             step()
+            self.recorded += 1
             return replay
 
         return run_and_record

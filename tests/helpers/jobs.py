@@ -6,13 +6,14 @@ import signal
 import sys
 import tempfile
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
 import commands
 import engines
 import tiny
+import torch
 from pytorch_lightning import Callback, Trainer
 from safetensors.torch import save_file
 
@@ -24,7 +25,13 @@ from nemo_rl.types.sampler import Sampling
 
 
 class KeepGradients(Callback):
-    def on_train_end(self, trainer, algorithm):
+    """Saves those of each update, before an evaluation's KV cache takes their memory."""
+
+    def on_train_start(self, trainer, algorithm):
+        after_updates = algorithm.after_updates
+        algorithm.after_updates = lambda: (self.save(trainer, algorithm), after_updates())
+
+    def save(self, trainer, algorithm):
         grads = {
             slice_key(piece): piece.view.cpu().contiguous().clone()
             for name, policy in algorithm.policies.items()
@@ -134,6 +141,15 @@ def launch(jobs, devices, scratch, nodes=({},)):
             process.kill()
 
 
+@contextmanager
+def as_on_a_gpu():
+    from interpreted import InterpretedKernels
+
+    kernels = InterpretedKernels(torch.device("cpu"))
+    with patch("nemo_rl.engine.kernels.on", lambda device: kernels):
+        yield kernels
+
+
 def tensors(files, prefix=""):
     return {name: files.read(name) for name in files.shapes if prefix in name}
 
@@ -151,9 +167,13 @@ def metrics(folder):
 
 
 def results(folder):
-    """The metrics without the timings, and without the packing, which follows the layout."""
+    """The metrics without the timings, and without those that follow the layout."""
     return [
-        {k: v for k, v in row.items() if not k.startswith(("time/", "batch/")) and "per_second" not in k}
+        {
+            k: v
+            for k, v in row.items()
+            if not k.startswith(("time/", "batch/", "memory/", "rollout/decode_steps")) and "per_second" not in k
+        }
         for row in metrics(folder)
     ]
 
@@ -161,4 +181,5 @@ def results(folder):
 if __name__ == "__main__":
     for job, folder in json.loads(Path(sys.argv[1]).read_text()):
         print(folder, flush=True)
-        fit(job, folder, int(sys.argv[2]))
+        with as_on_a_gpu() if job.get("as_on_a_gpu") else nullcontext():
+            fit(job, folder, int(sys.argv[2]))

@@ -1,46 +1,38 @@
-"""The KV cache: a slot of fixed length for each row being decoded."""
+"""The memory of the paged KV cache: for each layer a tensor of keys and one of values, made of blocks of tokens.
+
+It lasts for one round of decoding. As many of its tensors as fit lie in memory that is lent to it,
+the gradient buffer. The others are allocated, and so take the place of training's activations.
+"""
 
 from collections.abc import Sequence
+from itertools import islice
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from nemo_rl.engine.kernels.attention import Attend, DecodeStep
-from nemo_rl.engine.model.packed import PackedSequence
 from nemo_rl.engine.model.stage import Stage
+from nemo_rl.models.budgets import BLOCK_TOKENS
 
 
-def token_bytes(stage: Stage) -> int:
-    return 2 * len(stage.span) * stage.kv_heads * stage.architecture.head_size * stage.dtype.itemsize
+def _token_bytes(stage: Stage) -> int:
+    """In one of the tensors."""
+    return stage.kv_heads * stage.architecture.head_size * stage.dtype.itemsize
 
 
-class KVCache:
-    """The live rows fill the first slots, so attention reads them in place, with no gather."""
+def tokens_that_fit(stage: Stage, lent: Sequence[Tensor], new_bytes: int) -> int:
+    tensors, token = 2 * len(stage.span), _token_bytes(stage)
+    # The end of each lent buffer may be too short for a whole tensor.
+    with_lent = (new_bytes + sum(buffer.nbytes for buffer in lent)) // (tensors + len(lent))
+    return max(new_bytes // tensors, with_lent) // token
 
-    def __init__(self, stage: Stage, slots: int, length: int) -> None:
-        self._stage, self.length = stage, length
-        shape = (len(stage.span), 2, slots, length, stage.kv_heads, stage.architecture.head_size)
-        self._data = stage.kernels.kv_cache_zeros(shape, stage.dtype)
 
-    def move(self, source: int, target: int, length: int) -> None:
-        self._data[:, :, target, :length] = self._data[:, :, source, :length]
-
-    def prefill_attention(self, packed: PackedSequence, prompts: Sequence[np.ndarray], first_slot: int) -> Attend:
-        """Attention over packed prompts that also stores them. `prompts` has each new slot's indices in `packed`."""
-        attend, upload = self._stage.attention_over(packed), self._stage.kernels.upload
-        sources = upload(np.concatenate(prompts))
-        indices = [slot * self.length + np.arange(len(own)) for slot, own in enumerate(prompts, first_slot)]
-        targets = upload(np.concatenate(indices))
-
-        def store_and_attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            for stored, new in zip(self._data[layer].flatten(1, 2), (key, value), strict=True):
-                stored.index_copy_(0, targets, new[sources])
-            return attend(layer, query, key, value)
-
-        return store_and_attend
-
-    def decode_attention(
-        self, positions: Tensor, prefix_owners: Tensor, prompt_lengths: Tensor, longest: int
-    ) -> Attend:
-        step = DecodeStep(self._data, positions, prefix_owners, prompt_lengths, longest, self._stage.windows)
-        return self._stage.kernels.decode_attention(step, self._stage.flash)
+def allocate(stage: Stage, blocks: int, lent: Sequence[Tensor]) -> list[Tensor]:
+    """Each layer's keys, then its values, with the spare block besides. They hold whatever the memory held."""
+    shape = ((blocks + 1) * BLOCK_TOKENS, stage.kv_heads, stage.architecture.head_size)
+    size, count = shape[0] * _token_bytes(stage), 2 * len(stage.span)
+    parts = (
+        buffer.view(torch.uint8)[n * size : (n + 1) * size] for buffer in lent for n in range(buffer.nbytes // size)
+    )
+    tensors = [part.view(stage.dtype).view(shape) for part in islice(parts, count)]
+    device = stage.topology.device
+    return tensors + [torch.empty(shape, dtype=stage.dtype, device=device) for _ in range(count - len(tensors))]

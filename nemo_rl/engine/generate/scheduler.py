@@ -1,114 +1,118 @@
-"""The engine's side of the `Sampler` contract: it decodes any number of requests in a KV cache of bounded size."""
+"""Decides which rows each forward pass of decoding takes. Every rank of a replica comes to the same decisions."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-import torch
-
-from nemo_rl.engine.generate.decode_batch import DecodeBatch, Generation
-from nemo_rl.engine.generate.kv_cache import token_bytes
-from nemo_rl.engine.model.packed import group_by_prompt
+from nemo_rl.engine.generate.block_pool import BlockPool, blocks_for
+from nemo_rl.engine.generate.generation import Generation
+from nemo_rl.engine.generate.model_runner import ModelRunner, Pending
 from nemo_rl.engine.model.stage import Stage
-from nemo_rl.errors import UserError
 from nemo_rl.models import budgets
-from nemo_rl.types.ranks import Item
-from nemo_rl.types.sampler import Completion, Request, Sampling
-
-_Group = list[Generation]  # with one prompt
+from nemo_rl.models.budgets import BLOCK_TOKENS
+from nemo_rl.types.sampler import Request, Sampling
 
 
 class Scheduler:
-    def __init__(self, stage: Stage, max_tokens: int) -> None:
-        self._stage, self._topology, self._max_tokens = stage, stage.topology, max_tokens
-        alone = self._topology.tensor.size == self._topology.pipeline.size == 1
-        self._record = stage.kernels.graph_recorder() if alone else None
+    """Admits rows while their blocks fit, and preempts the newest when blocks run out.
 
-    def cache_tokens(self, requests: Sequence[Request], sampling: Sampling) -> int:
-        """The tokens that the KV cache may hold, the same on all ranks. Every rank calls it with all requests."""
-        prompt, context = max(len(request.prompt) for request in requests), self._stage.architecture.context
-        if (length := prompt + sampling.max_new_tokens) > context:
-            raise UserError(
-                f"a prompt of {prompt} tokens and generation.max_new_tokens={sampling.max_new_tokens} "
-                f"do not fit in the model's {context} positions"
-            )
-        if not sampling.max_cache_tokens:
-            room = self._stage.kernels.kv_cache_bytes() // token_bytes(self._stage)
-            return max(length, min(self._topology.world.gather(room)))
-        if sampling.max_cache_tokens < length:
-            raise UserError(
-                f"generation.max_cache_tokens={sampling.max_cache_tokens} cannot hold one prompt and its "
-                f"completion. Raise it to {length} or more."
-            )
-        return sampling.max_cache_tokens
+    A preempted row keeps its tokens, and reads them again when it returns. Its noise depends only on its seed and the
+    position, so the size of the cache changes no sample.
+    """
 
-    def own_requests(self, requests: Sequence[Request]) -> list[Request]:
-        """Those of this replica."""
-        replicas, groups = self._topology.data, self._groups(requests, self._topology.data.size)
-        return [row.request for group in groups[replicas.rank :: replicas.size] for row in group]
+    def __init__(self, runner: ModelRunner, stage: Stage, blocks: int, prefill_tokens: int, sampling: Sampling) -> None:
+        self._runner, self._pool, self._prefill_tokens, self._sampling = (
+            runner,
+            BlockPool(blocks),
+            prefill_tokens,
+            sampling,
+        )
+        self._stages = stage.topology.pipeline.size
+        # A pipeline keeps one pass in each stage. Without one, the same rows can be queued for several.
+        alone = self._stages == 1
+        self._burst, self._depth = (
+            (stage.kernels.decode_burst, stage.kernels.queued_bursts) if alone else (1, self._stages)
+        )
+        self._waiting: deque[Generation] = deque()
+        self._running: dict[Generation, None] = {}  # in the order in which they were admitted
+        self._queued: deque[tuple[list[Generation], Pending]] = deque()
+        self._free_slots = list(reversed(range(runner.slots)))
+        self.passes = 0
 
-    def _groups(self, requests: Sequence[Request], replicas: int) -> list[_Group]:
-        """Longest prompt first. A group is split only where that gives work to a decode batch that would have none."""
-        most = -(-len(requests) // (replicas * self._topology.pipeline.size))
-        groups = [
-            [Generation(requests[index], alike[0]) for index in part]
-            for alike in group_by_prompt([request.prompt for request in requests])
-            for part in _split(alike, most)
-        ]
-        return sorted(groups, key=lambda group: -len(group[0].request.prompt))
+    def run(self, requests: Sequence[Request]) -> Iterator[Generation]:
+        """Gives each as it finishes."""
+        self._waiting.extend(map(Generation, requests))
+        while self._waiting or self._running or self._queued:
+            if len(self._queued) == self._depth or not (self._prefill() or self._decode()):
+                yield from self._collect()
 
-    @torch.no_grad()
-    def run(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[Request, Completion]]:
-        """`sampling.max_cache_tokens` must be set."""
-        capacity = sampling.max_cache_tokens
-        assert capacity
-        for bucket in _length_buckets(self._groups(requests, 1), capacity, sampling.max_new_tokens):
-            for row in self._decode(bucket, capacity, sampling):
-                yield row.request, row.completion()
-
-    def _decode(self, groups: list[_Group], capacity: int, sampling: Sampling) -> Iterator[Generation]:
-        length, rows = len(groups[0][0].request.prompt) + sampling.max_new_tokens, sum(map(len, groups))
-        count = min(self._topology.pipeline.size, len(groups), capacity // length)
-        slots = min(rows, rows // count + max(map(len, groups)) - 1, capacity // length // count, budgets.MAX_SLOTS)
-        batches = [DecodeBatch(self._stage, slots, length, sampling, self._record) for _ in range(count)]
-        waiting = deque(part for group in groups for part in _split(group, slots))
-        while waiting or any(batch.rows for batch in batches):
-            for batch in batches:
-                finished = batch.collect()
-                if admitted := self._admit(waiting, batch):
-                    batch.prefill(admitted)
-                elif batch.rows:
-                    batch.decode()
-                yield from finished
-
-    def _admit(self, waiting: deque[_Group], batch: DecodeBatch) -> list[_Group]:
-        """The next groups that fit, once enough slots are free to be worth a prefill."""
-        free = batch.slots - len(batch.rows)
-        if free < min(batch.slots // 8, len(waiting)):
-            return []
-        taken: list[_Group] = []
-        tokens = 0
-        while waiting and len(waiting[0]) <= free:
-            tokens += len(waiting[0][0].request.prompt)
-            if taken and tokens > self._max_tokens:
+    def _prefill(self) -> bool:
+        """Queue a pass over the next rows that fit, once enough slots are free to be worth that."""
+        if len(self._free_slots) < min(self._runner.slots // 8, len(self._waiting)):
+            return False
+        rows: list[Generation] = []
+        cached, prompts, tokens = [], set[bytes](), 0
+        while self._waiting and self._free_slots and len(rows) < budgets.MAX_DECODE_ROWS:
+            row, prompt = self._waiting[0], self._waiting[0].request.prompt
+            tokens += len(row.tokens) + len(prompt) * (prompt.tobytes() not in prompts)
+            shared, count = self._pool.shared_prefix(prompt), blocks_for(row.length)
+            # The running rows are left room to grow: more if this one has been preempted, or it soon would be again.
+            room = min(4 * len(self._running), len(self._running) + blocks_for(len(row.tokens)))
+            if (rows and tokens > self._prefill_tokens) or count - len(shared) + room > self._pool.free:
                 break
-            free -= len(waiting[0])
-            taken.append(waiting.popleft())
-        return taken
+            row.slot, row.blocks = self._free_slots.pop(), self._pool.allocate(prompt, shared, count)
+            self._running[row] = None
+            rows.append(self._waiting.popleft())
+            cached.append(len(shared) * BLOCK_TOKENS)
+            prompts.add(prompt.tobytes())
+        if rows:
+            self._runner.add_blocks([(row.slot, *entry) for row in rows for entry in enumerate(row.blocks)])
+            self._queue(rows, self._runner.prefill(rows, cached), 1)
+        return bool(rows)
 
+    def _decode(self) -> bool:
+        """Queue passes over the running rows. False if there are none, or if queued passes may free blocks first."""
+        while True:
+            limit = self._sampling.max_new_tokens
+            rows = [
+                x for x in self._running if len(x.tokens) + x.queued < limit and not (x.queued and self._stages > 1)
+            ]
+            if not (rows := rows[: -(-len(self._running) // self._stages)]):
+                return False
+            passes = min(self._burst, limit - max(len(row.tokens) + row.queued for row in rows))
+            needs = [blocks_for(row.length + passes - 1) - len(row.blocks) for row in rows]
+            if sum(needs) <= self._pool.free:
+                break
+            if self._queued:
+                return False
+            self._release(newest := next(reversed(self._running)))
+            self._waiting.appendleft(newest)
+        entries = []
+        for row, count in zip(rows, needs, strict=True):
+            for block in self._pool.take(count):
+                entries.append((row.slot, len(row.blocks), block))
+                row.blocks.append(block)
+        self._runner.add_blocks(entries)
+        self._queue(rows, self._runner.decode(rows, passes), passes)
+        return True
 
-def _length_buckets(groups: list[_Group], capacity: int, max_new_tokens: int) -> list[list[_Group]]:
-    """Slots are as long as the longest row. Where they are scarce, rows under half that length are decoded apart."""
-    buckets: list[list[_Group]] = []
-    slot, scarce, left = 0, False, sum(map(len, groups))
-    for group in groups:  # longest first
-        length = len(group[0].request.prompt) + max_new_tokens
-        if not buckets or (scarce and 2 * length < slot):
-            buckets.append([])
-            slot, scarce = length, left * length > capacity
-        buckets[-1].append(group)
-        left -= len(group)
-    return buckets
+    def _queue(self, rows: list[Generation], pending: Pending, passes: int) -> None:
+        for row in rows:
+            row.queued += passes
+        self._queued.append((rows, pending))
+        self.passes += passes
 
+    def _collect(self) -> Iterator[Generation]:
+        """Wait for the oldest passes. A row that they finish may be in later ones, whose tokens for it are dropped."""
+        rows, pending = self._queued.popleft()
+        for row, (tokens, logprobs) in zip(rows, pending().permute(2, 1, 0).tolist(), strict=True):
+            if not row.finish:
+                row.extend(tokens, logprobs, self._sampling)
+                if row.finish:
+                    self._release(row)
+                    yield row
 
-def _split(items: list[Item], size: int) -> list[list[Item]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
+    def _release(self, row: Generation) -> None:
+        """Queued passes may still write its blocks, but they run before any pass of the next row that takes those."""
+        del self._running[row]
+        self._pool.release(row.blocks)
+        self._free_slots.append(row.slot)

@@ -33,12 +33,13 @@ class Segment:
 
 
 class DecodeStep(NamedTuple):
-    """One new token for each of B rows, which are in the first slots of the KV cache."""
+    """One new token for each of B rows, whose earlier keys and values are in the paged KV cache."""
 
-    cache: Tensor  # [layers, keys or values, slots, slot length, KV heads, head size]
+    cache: Sequence[Tensor]  # each layer's keys, then its values, as [tokens, KV heads, head size]
+    addresses: Tensor  # of those tensors. A CUDA graph reads them from here, so the cache may move between replays.
+    block_table: Tensor  # [slots, blocks]
+    slots: Tensor  # [B]: each row's line of the block table
     positions: Tensor  # [B]
-    prefix_owners: Tensor  # [B]: the first slot with the same prompt, where a kernel may read it for all its rows
-    prompt_lengths: Tensor  # [B]
     longest: int  # no row has more keys than this
     windows: Windows
 

@@ -14,6 +14,7 @@ from torch.nn import functional
 from nemo_rl.engine.kernels import sdpa
 from nemo_rl.engine.kernels.activations import Activation
 from nemo_rl.engine.kernels.attention import Attend, DecodeStep, PackedAttention, Segment
+from nemo_rl.engine.kernels.race import race, unnormalized_probabilities
 from nemo_rl.models import budgets
 
 Replay = Callable[[], None]
@@ -22,7 +23,8 @@ Recorder = Callable[[Callable[[], None]], Replay]
 
 
 class Kernels:
-    decode_burst = 8  # decoding steps that are queued before the host looks for finished rows
+    decode_burst = 8  # decoding steps that are queued together, before the host looks for finished rows
+    queued_bursts = 2  # so that the device runs one while the host reads the one before and prepares the next
     overlaps_all_reduce = True  # whether Megatron's tensor-parallel linears can hide it behind their matmuls
     has_fused_adam = False  # in PyTorch
     logit_tile: tuple[int, int] | None = None  # the most states and tokens whose logits are made together
@@ -41,16 +43,21 @@ class Kernels:
         """Host integers on the device, if possible without waiting for the work that is queued there."""
         return torch.from_numpy(np.ascontiguousarray(values, dtype=dtype)).to(self.device)
 
+    def download(self, x: Tensor) -> Callable[[], Tensor]:
+        """Starts to copy `x` to the host. The function waits for the copy, and if possible for no later work."""
+        return x.cpu
+
     def offloaded(self, x: Tensor) -> Tensor:
         """A copy in host memory."""
         return x.to("cpu", copy=True)
 
-    def kv_cache_bytes(self) -> int:
-        """How much memory the KV cache may take by default."""
+    def kv_cache_bytes(self, working: int) -> int:
+        """How much new memory the KV cache may take by default, if decoding needs `working` bytes besides."""
         return budgets.HOST_CACHE_BYTES
 
-    def kv_cache_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=self.device)
+    def take_peak_bytes(self) -> int:
+        """The most memory that this rank has held since the last call, or 0 if the device does not tell."""
+        return 0
 
     def graph_recorder(self) -> Recorder | None:
         return None
@@ -59,6 +66,10 @@ class Kernels:
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return functional.linear(x, weight, bias)
+
+    def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        """`total += linear(x, weight)`, in one kernel."""
+        return total.addmm_(x, weight.T)
 
     def linear_fp32(self, x: Tensor, weight: Tensor) -> Tensor:
         """With an fp32 result. Rounded to bf16, a logit near 100 would be off by up to 0.25."""
@@ -103,11 +114,22 @@ class Kernels:
         """`x` is [T, heads, head size]. `cos` and `sin` are [T, 1, head size], the first half of the sines negated."""
         return torch.addcmul(x * cos, x.roll(x.shape[2] // 2, 2), sin)
 
+    def head_norms(self, x: Tensor, gains: Sequence[Tensor], queries: int, eps: float) -> Tensor:
+        """RMSNorm of each head of [T, heads, head size]. The first `queries` heads take the first gain."""
+        each = torch.cat([gains[0].expand(queries, -1), gains[1].expand(x.shape[1] - queries, -1)])
+        return torch.rms_norm(x, x.shape[2:], None, eps) * each
+
+    def head_norms_and_rope(
+        self, x: Tensor, gains: Sequence[Tensor], queries: int, eps: float, cos: Tensor, sin: Tensor
+    ) -> Tensor:
+        """For decoding, so with no gradient."""
+        return self.rope(self.head_norms(x, gains, queries, eps), cos, sin)
+
     def attention(self, segments: Sequence[Segment], window: int | None, flash: bool) -> PackedAttention:
         return sdpa.BucketedAttention(segments, window, self.upload)
 
-    def decode_attention(self, step: DecodeStep, flash: bool) -> Attend:
-        """Attention for one new token in each of the first slots, which also stores its keys and values."""
+    def decode_attention(self, step: DecodeStep) -> Attend:
+        """Attention for one new token of each row, which also stores its keys and values."""
         return sdpa.decode_attention(step)
 
     # Logits
@@ -152,6 +174,10 @@ class Kernels:
         grad = z.sub_(normalizer).exp_().mul_(factor)
         columns, inside = clamped_columns(labels, z.shape[1])
         return grad.scatter_add_(1, columns, torch.where(inside, for_label * scale, 0)).to(dtype)
+
+    def sample(self, logits: Tensor, temperature: float, seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Tokens [B] from the whole softmax, and their log-probs. It may overwrite `logits`."""
+        return race(unnormalized_probabilities(logits, temperature), seeds, positions)
 
     def top_p_threshold(self, mass: Tensor, top_p: float) -> Tensor:
         """[B, 1]: the least mass that top-p keeps. `mass` is [B, V], in proportion to probability and at most 1."""

@@ -11,8 +11,11 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from nemo_rl.engine.kernels.attention import Attend, DecodeStep, PackedAttention, Segment, effective_window
+from nemo_rl.models.budgets import BLOCK_TOKENS
 
 Upload = Callable[[Any], Tensor]
+
+_GATHER_BYTES = 64 << 20  # of keys that a decoding step copies out of the cache at once
 
 
 class BucketedAttention:
@@ -104,22 +107,31 @@ def _mask(bucket: list[Segment], keys: int, window: int | None, upload: Upload) 
 
 
 def decode_attention(step: DecodeStep) -> Attend:
-    cache, positions, rows = step.cache, step.positions, len(step.positions)
-    targets = torch.arange(rows, device=cache.device) * cache.shape[3] + positions
-    windows, masks = [effective_window(window, step.longest) for window in step.windows], {}
-    for window in set(windows):
-        behind = positions[:, None, None, None] - torch.arange(step.longest, device=cache.device)
-        unseen = (behind < 0) | (behind >= window) if window else behind < 0
-        masks[window] = cache.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
-    # Each has a layer's keys, then its values, for one layer after the other.
-    stored = cache.flatten(2, 3).flatten(0, 1).unbind()
-    live = cache[:, :, :rows, : step.longest].transpose(3, 4).flatten(0, 1).unbind()
+    """Gathers each row's keys and values from their blocks, for a bounded number of rows at a time."""
+    positions = step.positions[:, None]
+    behind = positions - torch.arange(step.longest, device=positions.device)
+    seen = positions - behind.clamp(min=0)  # padding repeats the newest token, since unwritten memory may hold NaN
+    blocks = step.block_table[step.slots[:, None], seen // BLOCK_TOKENS]
+    indices = blocks.long() * BLOCK_TOKENS + seen % BLOCK_TOKENS
+    newest = indices[:, -1].contiguous()
+    windows = [effective_window(window, step.longest) for window in step.windows]
+    masks = {x: ((behind >= 0) & (behind < (x or step.longest)))[:, None, None] for x in set(windows)}
+    rows = max(1, _GATHER_BYTES // (step.longest * step.cache[0][0].nbytes))
 
     def store_and_attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        stored[2 * layer].index_copy_(0, targets, key)
-        stored[2 * layer + 1].index_copy_(0, targets, value)
+        stored = (
+            step.cache[2 * layer].index_copy_(0, newest, key),
+            step.cache[2 * layer + 1].index_copy_(0, newest, value),
+        )
         # The query heads that share a KV head stand in as positions of one head.
-        grouped, mask = query.unflatten(1, (key.shape[1], -1)), masks[windows[layer]]
-        return scaled_dot_product_attention(grouped, live[2 * layer], live[2 * layer + 1], mask).flatten(1, 2)
+        grouped, outputs = query.unflatten(1, (key.shape[1], -1)), []
+        for queries, index, mask in zip(
+            *(x.split(rows) for x in (grouped, indices, masks[windows[layer]])), strict=True
+        ):
+            keys, values = (
+                x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2) for x in stored
+            )
+            outputs.append(scaled_dot_product_attention(queries, keys, values, mask))
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1, 2)
 
     return store_and_attend

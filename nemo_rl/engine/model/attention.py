@@ -48,20 +48,24 @@ class SelfAttention(nn.Module):
         else:
             qkv = (self._whole_heads(qkv) if self._splits_heads else qkv).unflatten(1, (-1, a.head_size))
         query_and_key, value = qkv.split_with_sizes([sum(sizes), sizes[1]], 1)
-        if a.family.head_norms:
-            gains: Any = self.query_norm, self.key_norm
-            if self._ranks.size > 1 and not context.decoding:  # each rank sees only some of the heads that use them
-                gains = tensor_parallel.copy_to_tensor_model_parallel_region(torch.stack(gains), self._ranks.group)
-            gains = torch.cat([gain.expand(size, -1) for gain, size in zip(gains, sizes, strict=True)])
-            query_and_key = torch.rms_norm(query_and_key, (a.head_size,), None, a.norm_eps) * gains
-        if context.rope:
-            query_and_key = apply_rope(query_and_key, *context.rope)
+        query_and_key = self._normed_and_rotated(query_and_key, context)
         query, key = query_and_key.split_with_sizes(sizes, 1)
         output = context.attend(self._layer, query, key, value).flatten(1)
         if not self._splits_heads:
             return output
         width = a.heads * a.head_size // self._ranks.size
         return output.narrow(1, self._ranks.rank * width - self._queries.start * a.head_size, width)
+
+    def _normed_and_rotated(self, x: Tensor, context: ForwardContext) -> Tensor:
+        a, ops, rope = self._architecture, kernels.on(x.device), context.rope
+        if a.family.head_norms:
+            gains: Any = self.query_norm, self.key_norm
+            if context.decoding and rope and rope[0].shape[2] == a.head_size:
+                return ops.head_norms_and_rope(x, gains, len(self._queries), a.norm_eps, *rope)
+            if self._ranks.size > 1 and not context.decoding:  # each rank sees only some of the heads that use them
+                gains = tensor_parallel.copy_to_tensor_model_parallel_region(torch.stack(gains), self._ranks.group)
+            x = ops.head_norms(x, gains, len(self._queries), a.norm_eps)
+        return apply_rope(x, *rope) if rope else x
 
     def _whole_heads(self, qkv: Tensor) -> Tensor:
         """This rank's heads, from the shards of all ranks."""

@@ -29,12 +29,16 @@ class Layer(nn.Module, BaseTransformerLayer):
         self.mlp = build_module(mlp, config)
 
     def forward(self, x: Tensor, context: ForwardContext, wanted: Tensor | None = None) -> Tensor:
-        """`wanted` lists the only tokens whose result is needed. The others serve just as keys and values."""
+        """`wanted` lists the only tokens whose result is needed. The others serve just as keys and values.
+
+        Decoding overwrites `x`.
+        """
         mixed = self.mixer(self.attention_norm(x), context)
         if wanted is not None:
             x, mixed = (kernels.on(x.device).take_rows(states, wanted) for states in (x, mixed))
-        attended = x + self.mixer.projection(mixed, context.decoding)
-        return attended + self.mlp(self.mlp_norm(x if self._parallel_residual else attended), context.decoding)
+        beside = self.mlp_norm(x) if self._parallel_residual else None
+        x = self.mixer.projection(mixed, x, context.decoding)
+        return self.mlp(self.mlp_norm(x) if beside is None else beside, x, context.decoding)
 
 
 def layer_spec(architecture: Architecture, ranks: Group) -> ModuleSpec:

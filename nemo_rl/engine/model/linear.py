@@ -43,15 +43,12 @@ class ColumnLinear(tensor_parallel.ColumnParallelLinear, WithLoRA):
 
     def forward(self, x: Tensor, decoding: bool) -> Tensor:
         if decoding:
-            output = kernels.on(x.device).linear(x, self.weight, self.bias)
-        elif _use_megatrons_matmul(self, x):
+            return self.add_lora_in_place(x, kernels.on(x.device).linear(x, self.weight, self.bias))
+        if _use_megatrons_matmul(self, x):
             output = super().forward(x)[0]
         else:
             output = MainGradLinear.apply(self._on_every_rank(x), self.weight, self.bias)
-        if self.lora_scale is None:
-            return output
-        low_rank = self.lora_down(x)
-        return self.lora_up(low_rank if decoding else self._on_every_rank(low_rank), output)
+        return output if self.lora_scale is None else self.lora_up(self._on_every_rank(self.lora_down(x)), output)
 
     def _on_every_rank(self, x: Tensor) -> Tensor:
         if self.sequence_parallel:
@@ -68,21 +65,28 @@ class RowLinear(tensor_parallel.RowParallelLinear, WithLoRA):
             inputs, outputs, config=config, init_method=None, bias=bias, input_is_parallel=True, skip_bias_add=False
         )
 
-    def forward(self, x: Tensor, decoding: bool) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor, decoding: bool) -> Tensor:
+        """The output plus `residual`, which decoding overwrites."""
         if decoding:
-            # The ranks' outputs are summed, so one of them adds the bias, and each its own term of the adapter.
-            output = kernels.on(x.device).linear(x, self.weight, None if self.tp_group.rank() else self.bias)
-            if self.lora_scale is not None:
-                output = self.lora_up(self.lora_down(x), output)
-            if self.tp_group.size() > 1:
-                gloo.all_reduce(output, group=self.tp_group)
-            return output
+            return self._decode(x, residual)
         if _use_megatrons_matmul(self, x):
             output = super().forward(x)[0]
         else:
             output = self._summed(MainGradLinear.apply(x, self.weight, None))
             output = output if self.bias is None else output + self.bias
-        return output if self.lora_scale is None else self.lora_up(self._summed(self.lora_down(x)), output)
+        return residual + (output if self.lora_scale is None else self.lora_up(self._summed(self.lora_down(x)), output))
+
+    def _decode(self, x: Tensor, residual: Tensor) -> Tensor:
+        """The ranks' outputs are summed, so only the first adds the residual and the bias."""
+        if self.tp_group.rank():
+            output = kernels.on(x.device).linear(x, self.weight)
+        else:
+            output = kernels.on(x.device).add_linear(residual, x, self.weight)
+            output = output if self.bias is None else output.add_(self.bias)
+        self.add_lora_in_place(x, output)
+        if self.tp_group.size() > 1:
+            gloo.all_reduce(output, group=self.tp_group)
+        return output
 
     def _summed(self, x: Tensor) -> Tensor:
         if self.sequence_parallel:

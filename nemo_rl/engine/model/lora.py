@@ -19,6 +19,7 @@ class WithLoRA(nn.Module):
     tp_group: Any
     sequence_parallel: bool
     lora_scale: float | None = None  # None with no adapter
+    _decoding_B: Tensor | None = None
 
     def add_lora(self, down: Weight, up: Weight, scale: float) -> None:
         ranks = self.tp_group.size()
@@ -36,5 +37,19 @@ class WithLoRA(nn.Module):
     def lora_up(self, low_rank: Tensor, output: Tensor) -> Tensor:
         """`output` with the adapter's term added."""
         assert self.lora_scale is not None
-        up = torch.block_diag(*self.lora_B.split(self._block_rows)) if len(self._block_rows) > 1 else self.lora_B
-        return torch.addmm(output, low_rank, up.T, alpha=self.lora_scale)
+        return torch.addmm(output, low_rank, self._block_diagonal_B().T, alpha=self.lora_scale)
+
+    def _block_diagonal_B(self) -> Tensor:
+        return torch.block_diag(*self.lora_B.split(self._block_rows)) if len(self._block_rows) > 1 else self.lora_B
+
+    def prepare_decoding(self) -> None:
+        """Call it after the adapter has changed. The matrix keeps its address, since CUDA graphs read it."""
+        up = self._block_diagonal_B().detach()
+        self._decoding_B = up if self._decoding_B is None else self._decoding_B.copy_(up)
+
+    def add_lora_in_place(self, x: Tensor, output: Tensor) -> Tensor:
+        """For decoding. The adapter is not merged into the weight, as bf16 would round much of it away."""
+        if self.lora_scale is None:
+            return output
+        assert self._decoding_B is not None
+        return output.addmm_(self.lora_down(x), self._decoding_B.T, alpha=self.lora_scale)

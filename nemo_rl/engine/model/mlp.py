@@ -19,9 +19,10 @@ class MLP(nn.Module):
         self.up = ColumnLinear.of(config, a.hidden, a.ffn * (1 + a.gated), a.mlp_bias)
         self.down = RowLinear.of(config, a.ffn, a.hidden, a.mlp_bias)
 
-    def forward(self, x: Tensor, decoding: bool) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor, decoding: bool) -> Tensor:
         inner = self.up(x, decoding)
-        return self.down(glu(inner, self._activation) if self._gated else self._activation.function(inner), decoding)
+        inner = glu(inner, self._activation) if self._gated else self._activation.function(inner)
+        return self.down(inner, residual, decoding)
 
 
 def glu(x: Tensor, activation: Activation) -> Tensor:

@@ -22,6 +22,7 @@ from nemo_rl.engine.model.divergence import TeacherOutputs, divergence
 from nemo_rl.engine.model.heads import Heads
 from nemo_rl.engine.model.layer import layer_spec
 from nemo_rl.engine.model.lm_head import Vocabulary
+from nemo_rl.engine.model.lora import WithLoRA
 from nemo_rl.engine.model.norm import Norm
 from nemo_rl.engine.model.packed import PackedSequence
 from nemo_rl.engine.parallel.topology import Topology
@@ -125,6 +126,12 @@ class Stage(GPTModel):
         angles = positions[:, None, None] * self._frequencies
         cos, sin = ((x if rotary.scale == 1 else x * rotary.scale).to(self.dtype) for x in (angles.cos(), angles.sin()))
         return ForwardContext(attend, (torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)), decoding)
+
+    def prepare_decoding(self) -> None:
+        """Call it after the weights have changed."""
+        for module in self.modules():
+            if isinstance(module, WithLoRA) and module.lora_scale is not None:
+                module.prepare_decoding()
 
     def decode(
         self, x: Tensor | None, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None

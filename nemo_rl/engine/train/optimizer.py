@@ -103,6 +103,11 @@ class Optimizer:
             for master in group["params"]:
                 adam.state[master]["step"] = torch.full((), updates, dtype=torch.float32, device=master.device)
 
+    @property
+    def gradient_buffers(self) -> list[Tensor]:
+        """They hold nothing between two updates."""
+        return [buffer.grad_data for buffer in (*self.model.buffers, *self.model.expert_parallel_buffers)]
+
     def publish(self) -> None:
         """Make the model, on every replica, the rounding of the master weights."""
         self._assign([shard.master.detach() for shard in self.shards])

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_rl.engine.generate.scheduler import Scheduler
+from nemo_rl.engine.generate.sampler import MegatronSampler
 from nemo_rl.engine.model.divergence import TeacherOutputs
 from nemo_rl.engine.model.stage import Stage
 from nemo_rl.engine.model.weight_init import WeightInit
@@ -47,7 +47,8 @@ class MegatronPolicy:
         self.state = State(self.stage, self.optimizer)
         self.state.begin(init.fill)
         self._schedule = Schedule(self.stage, self.optimizer.model, max_tokens, timer)
-        self._sampler = Scheduler(self.stage, max_tokens)
+        self._sampler = MegatronSampler(self.stage, max_tokens, self.optimizer.gradient_buffers)
+        self.decode_steps = 0
         teacher = spec.teacher_spec
         self._teacher = teacher and MegatronPolicy(teacher, topology, dtype, max_tokens, seed, timer)
         copy = self.stage.kernels.offloaded if spec.model.offload_reference else torch.clone
@@ -71,6 +72,7 @@ class MegatronPolicy:
             own = {
                 numbers[request]: x for request, x in self._sampler.run(self._sampler.own_requests(requests), sampling)
             }
+            self.decode_steps = max(self._world.gather(self._sampler.passes))
             own = own if self._topology.is_output_rank else {}
             tokens = self._world.share_arrays({number: x.tokens for number, x in own.items()})
             logprobs = self._world.share_arrays({number: x.logprobs for number, x in own.items()})

@@ -1,8 +1,7 @@
 """The CPU's back end. It has only what saves a tenth of some job's time or memory, or what the result depends on."""
 
-import math
-import mmap
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,18 +14,20 @@ from nemo_rl.engine.kernels.interface import Kernels, sorted_top_p_threshold
 
 
 class CpuKernels(Kernels):
-    decode_burst = 1
+    decode_burst = queued_bursts = 1
     overlaps_all_reduce = False
     has_fused_adam = True
     logit_tile = 512, 1024  # whose logits stay in the processor's cache
 
-    def kv_cache_zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """A page takes memory only once it is written, so completions that end early cost none for the rest."""
-        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-        return torch.frombuffer(pages, dtype=dtype).view(shape)
+    def take_peak_bytes(self) -> int:
+        """The whole process's, since it began."""
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return onednn.linear(x, weight, bias) if onednn.suits(weight) else super().linear(x, weight, bias)
+
+    def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return total.add_(self.linear(x, weight))
 
     def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         if left.dtype == torch.float32 and onednn.suits(total):

@@ -1,6 +1,6 @@
 """The back end for any NVIDIA GPU. `fused` adds Triton kernels for those from Ampere on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from nemo_rl.engine.kernels.attention import PackedAttention, Segment
 from nemo_rl.engine.kernels.cuda.flash import FlashAttention
-from nemo_rl.engine.kernels.cuda.graphs import GraphRecorder
-from nemo_rl.engine.kernels.interface import Kernels, Recorder
+from nemo_rl.engine.kernels.interface import Kernels
+from nemo_rl.models import budgets
 
 
 @cache
@@ -37,13 +37,26 @@ class CudaKernels(Kernels):
     def offloaded(self, x: Tensor) -> Tensor:
         return torch.empty_like(x, device="cpu", pin_memory=True).copy_(x)
 
-    def kv_cache_bytes(self) -> int:
-        """Half of the free memory."""
-        idle = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        return (torch.cuda.mem_get_info(self.device)[0] + idle) // 2
+    def download(self, x: Tensor) -> Callable[[], Tensor]:
+        copy, done = torch.empty_like(x, device="cpu", pin_memory=True).copy_(x, non_blocking=True), torch.cuda.Event()
+        done.record()
 
-    def graph_recorder(self) -> Recorder:
-        return GraphRecorder().run_and_record
+        def wait() -> Tensor:
+            done.synchronize()
+            return copy
+
+        return wait
+
+    def kv_cache_bytes(self, working: int) -> int:
+        """All that is free, with what the allocator holds idle, less the headroom."""
+        free, total = torch.cuda.mem_get_info(self.device)
+        idle = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return max(0, free + idle - working - int((1 - budgets.HEADROOM) * total))
+
+    def take_peak_bytes(self) -> int:
+        peak = torch.cuda.max_memory_allocated(self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        return peak
 
     def linear_fp32(self, x: Tensor, weight: Tensor) -> Tensor:
         if x.dtype == torch.float32:

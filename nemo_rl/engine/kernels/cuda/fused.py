@@ -1,5 +1,6 @@
 """The back end for GPUs from Ampere on, with our Triton kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,10 @@ from nemo_rl.engine.kernels.activations import ACTIVATIONS, Activation
 from nemo_rl.engine.kernels.attention import Attend, DecodeStep
 from nemo_rl.engine.kernels.cuda import CudaKernels, decode_attention, pointwise
 from nemo_rl.engine.kernels.cuda import logits as fused_logits
+from nemo_rl.engine.kernels.cuda import sampling as fused_sampling
 from nemo_rl.engine.kernels.cuda import top_p as fused_top_p
+from nemo_rl.engine.kernels.cuda.graphs import GraphRecorder
+from nemo_rl.engine.kernels.interface import Recorder
 
 _SILU = ACTIVATIONS["silu"]
 
@@ -24,10 +28,20 @@ class TritonKernels(CudaKernels):
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return pointwise.RoPE.apply(x, cos, sin)
 
-    def decode_attention(self, step: DecodeStep, flash: bool) -> Attend:
-        if not flash:
-            return super().decode_attention(step, flash)
+    def head_norms_and_rope(
+        self, x: Tensor, gains: Sequence[Tensor], queries: int, eps: float, cos: Tensor, sin: Tensor
+    ) -> Tensor:
+        return pointwise.rope(x, cos, sin, norm=(*gains, queries, eps))
+
+    def decode_attention(self, step: DecodeStep) -> Attend:
         return lambda layer, *qkv: decode_attention.attend(step, layer, *qkv)
+
+    def graph_recorder(self) -> Recorder:
+        """Only our attention kernel follows the KV cache to a new address, so only this back end has graphs."""
+        return GraphRecorder().run_and_record
+
+    def sample(self, logits: Tensor, temperature: float, seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return fused_sampling.sample(logits, temperature, seeds, positions)
 
     def logit_statistics(
         self, logits: Tensor, bias: Tensor | None, scale: float, labels: Tensor, entropy: bool

@@ -1,12 +1,23 @@
 """Replaying a decoding step as a CUDA graph, which takes the host out of it."""
 
+import atexit
+import weakref
 from collections.abc import Callable
 
 import torch
 
+_recorded: "weakref.WeakSet[torch.cuda.CUDAGraph]" = weakref.WeakSet()
+
+
+@atexit.register  # which runs before the process groups are closed, as that was registered earlier
+def _release() -> None:
+    """NCCL cannot close a communicator while a graph holds one of its collectives."""
+    for graph in list(_recorded):
+        graph.reset()
+
 
 class GraphRecorder:
-    """Records graphs into one memory pool, so that each round of decoding reuses the last one's memory."""
+    """Records graphs into one memory pool, since no two of them run at once."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
@@ -27,4 +38,5 @@ class GraphRecorder:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)
         self._newest = graph
+        _recorded.add(graph)
         return graph.replay

@@ -1,4 +1,4 @@
-"""SwiGLU and RoPE, each in one pass over memory. They round once, from fp32."""
+"""SwiGLU, and RoPE with the norms of the heads, each in one pass over memory. They round once, from fp32."""
 
 from typing import Any
 
@@ -27,21 +27,23 @@ class RoPE(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.angles = cos, sin
-        return _rotated(x, cos, sin, 1.0)
+        return rope(x, cos, sin)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.angles
-        return _rotated(grad, cos, sin, -1.0), None, None
+        return rope(grad, cos, sin, direction=-1.0), None, None
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+def rope(x: Tensor, cos: Tensor, sin: Tensor, direction: float = 1.0, norm: tuple[Any, ...] | None = None) -> Tensor:
+    """`norm` is the gains of the queries and of the keys, the number of query heads, and epsilon."""
     tokens, heads, size = x.shape
     out = x.new_empty(x.shape)
     block = triton.next_power_of_2(size // 2)
     together = _BLOCK // 2 // block
     grid = tokens, triton.cdiv(heads, together)
-    _rope[grid](x, cos, sin, out, direction, *x.stride(), heads, size // 2, together, block, num_warps=2)
+    sizes = heads, size // 2, together, block
+    _rope[grid](x, cos, sin, out, direction, *x.stride(), *sizes, *norm or (None, None, 0, 0.0), num_warps=2)
     return out
 
 
@@ -78,6 +80,10 @@ def _rope(
     half: tl.constexpr,
     together: tl.constexpr,
     block: tl.constexpr,
+    query_gain: tl.tensor,
+    key_gain: tl.tensor,
+    queries: tl.constexpr,
+    eps: tl.constexpr,
 ) -> None:
     token, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, block)[None, :]
     head = tl.program_id(1) * together + tl.arange(0, together)[:, None]
@@ -85,7 +91,18 @@ def _rope(
     c = tl.load(cos + angles, pairs < half).to(tl.float32)
     s = tl.load(sin + angles, pairs < half).to(tl.float32) * direction
     x += token * token_stride + head.to(tl.int64) * head_stride + pairs * stride
-    first, second = tl.load(x, real).to(tl.float32), tl.load(x + half * stride, real).to(tl.float32)
+    first, second = tl.load(x, real, 0.0).to(tl.float32), tl.load(x + half * stride, real, 0.0).to(tl.float32)
+    if queries > 0:
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / (2 * half) + eps)
+        first *= scale * _gains(query_gain, key_gain, head < queries, pairs, pairs < half)
+        second *= scale * _gains(query_gain, key_gain, head < queries, half + pairs, pairs < half)
     out += (token * heads + head) * 2 * half + pairs
     tl.store(out, first * c - second * s, real)
     tl.store(out + half, second * c + first * s, real)
+
+
+@triton.jit
+def _gains(
+    for_queries: tl.tensor, for_keys: tl.tensor, is_query: tl.tensor, columns: tl.tensor, real: tl.tensor
+) -> tl.tensor:
+    return tl.where(is_query, tl.load(for_queries + columns, real), tl.load(for_keys + columns, real)).to(tl.float32)

@@ -1,0 +1,181 @@
+"""Queues the forward passes of decoding on this rank's stage, as CUDA graphs where the device has them.
+
+A graph reads and writes fixed buffers, which last as long as the runner does, so it is recorded once in a run. A row's
+newest token stays on the device, so the next pass can be queued before the host has seen it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nemo_rl.engine.generate.block_pool import blocks_for
+from nemo_rl.engine.generate.generation import Generation
+from nemo_rl.engine.generate.sampling import draw
+from nemo_rl.engine.kernels.attention import DecodeStep
+from nemo_rl.engine.kernels.interface import Replay
+from nemo_rl.engine.model.packed import PackedSequence, group_by_prompt, shared_prefix
+from nemo_rl.engine.model.stage import Stage
+from nemo_rl.models import budgets
+from nemo_rl.models.budgets import BLOCK_TOKENS
+from nemo_rl.types.sampler import Sampling
+
+Pending = Callable[[], Tensor]
+"""Waits for some passes, and gives their tokens and log-probs on the host, as [passes, 2, rows]."""
+
+
+class ModelRunner:
+    """Every stage of a pipeline is given the same rows. The last samples their tokens, and broadcasts those."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._kernels, self._pipeline = stage, stage.kernels, stage.topology.pipeline
+        self._record, rows = stage.kernels.graph_recorder(), budgets.MAX_DECODE_ROWS
+        self.slots = rows * self._pipeline.size  # and one more, for the idle rows of a graph
+        self._newest = self._zeros(torch.int64, self.slots + 1)
+        self._block_table = self._zeros(torch.int32, self.slots + 1, 0)
+        self._addresses = self._zeros(torch.int64, 2 * len(stage.span))
+        self._inputs = self._zeros(torch.int64, 3, rows)  # each row's slot, position and seed
+        self._outputs = self._zeros(torch.float32, 2, rows)  # its token, exact up to 16 million ids, and log-prob
+        self._hidden = self._zeros(stage.dtype, rows * (self._pipeline.size > 1), stage.architecture.hidden)
+        self._graphs: dict[tuple[int, Sampling], Replay] = {}
+        self._cache: Sequence[Tensor] = ()
+
+    def _zeros(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self._stage.topology.device)
+
+    @contextmanager
+    def serving(self, cache: Sequence[Tensor], longest: int, sampling: Sampling) -> Iterator[None]:
+        """For one round of decoding, in which no row has more than `longest` tokens."""
+        if (blocks := blocks_for(longest)) > self._block_table.shape[1]:
+            self._block_table = self._zeros(torch.int32, self.slots + 1, 1 << (blocks - 1).bit_length())
+            self._graphs.clear()
+        self._stage.prepare_decoding()
+        self._addresses.copy_(self._kernels.upload([tensor.data_ptr() for tensor in cache]))
+        # These are all that a graph depends on.
+        self._sampling = Sampling(0, sampling.temperature, sampling.top_k, sampling.top_p, steer=sampling.steer)
+        self._cache = cache
+        try:
+            yield
+        finally:
+            self._cache = ()
+            # A graph holds the strength of steering as a constant, and that changes during a run.
+            self._graphs = {key: replay for key, replay in self._graphs.items() if not key[1].steer}
+
+    def add_blocks(self, entries: Sequence[tuple[int, int, int]]) -> None:
+        """Each entry is a slot, a place in its line of the block table, and a block."""
+        if entries:
+            slots, places, blocks = self._kernels.upload(np.array(entries).T)
+            self._block_table[slots, places] = blocks.int()
+
+    def prefill(self, rows: Sequence[Generation], cached: Sequence[int]) -> Pending:
+        """Read each prompt once, and any tokens after it, and sample a token for each row.
+
+        `cached` has the number of each row's tokens that are in shared blocks, which it must not write.
+        """
+        packed, upload, prompts = PackedSequence(), self._kernels.upload, [row.request.prompt for row in rows]
+        groups, indices = group_by_prompt(prompts), dict[int, np.ndarray]()
+        distinct = [prompts[group[0]] for group in groups]
+        shared = packed.add(shared_prefix(distinct, sum(map(len, distinct))))
+        for group, prompt in zip(groups, distinct, strict=True):
+            prefix = packed.add(prompt, shared)
+            indices |= {number: packed.add(rows[number].sequence, prefix) for number in group}
+        sources = upload(np.concatenate([indices[number][skipped:] for number, skipped in enumerate(cached)]))
+        in_blocks = ((np.array(row.blocks)[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel() for row in rows)
+        targets = upload(
+            np.concatenate([own[n : row.length] for own, n, row in zip(in_blocks, cached, rows, strict=True)])
+        )
+        attend = self._stage.attention_over(packed)
+
+        def store_and_attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            self._cache[2 * layer].index_copy_(0, targets, key[sources])
+            self._cache[2 * layer + 1].index_copy_(0, targets, value[sources])
+            return attend(layer, query, key, value)
+
+        ends, end_of_row = np.unique([indices[number][-1] for number in range(len(rows))], return_inverse=True)
+        x = (
+            None
+            if self._pipeline.first
+            else self._received(self._hidden.new_empty(packed.length, self._hidden.shape[1]))
+        )
+        wanted = upload(ends) if self._pipeline.last else None
+        x = self._stage.decode(x, upload(packed.tokens), upload(packed.positions), store_and_attend, wanted)
+        slots, positions, seeds = upload(np.array(_inputs(rows)).T)
+        if self._pipeline.last:
+            self._sample(self._logits(x)[upload(end_of_row)], slots, positions, seeds)
+        return self._pending(self._outputs[None, :, : len(rows)].clone(), x, slots)
+
+    def decode(self, rows: Sequence[Generation], passes: int) -> Pending:
+        """Sample the next tokens of the rows, one in each pass. A pipeline takes one pass at a time."""
+        count = len(rows)
+        size = _graph_size(count) if self._record else count
+        inputs = self._kernels.upload(np.array(_inputs(rows) + [(self.slots, 0, 0)] * (size - count)).T)
+        self._inputs[:, :size] = inputs
+        if not self._pipeline.first:
+            self._received(self._hidden[:size])
+        outputs, longest = [], max(row.length for row in rows) + passes - 1
+        for _ in range(passes):
+            if not self._record:
+                self._step(size, longest)
+            elif replay := self._graphs.get((size, self._sampling)):
+                replay()
+            else:
+                self._graphs[size, self._sampling] = self._record(lambda: self._step(size, longest=0))
+            outputs.append(self._outputs[:, :count].clone())
+        sent = self._hidden[:size] if self._pipeline.last else self._hidden[:size].clone()
+        return self._pending(torch.stack(outputs), sent, inputs[0, :count])
+
+    def _step(self, size: int, longest: int) -> None:
+        """Reads and writes fixed memory, and never waits for the device. A back end with graphs needs no `longest`."""
+        stage, (slots, positions, seeds) = self._stage, self._inputs[:, :size]
+        step = DecodeStep(self._cache, self._addresses, self._block_table, slots, positions, longest, stage.windows)
+        x = None if self._pipeline.first else self._hidden[:size]
+        x = stage.decode(x, self._newest[slots], positions, self._kernels.decode_attention(step), None)
+        if self._pipeline.last:
+            self._sample(self._logits(x), slots, positions, seeds)
+            positions += 1
+        else:
+            self._hidden[:size] = x
+
+    def _logits(self, x: Tensor) -> Tensor:
+        states = self._stage.final_states(self._stage.decoder.final_layernorm(x))
+        return self._sampling.steer(states) if self._sampling.steer else states.logits(states.hidden)
+
+    def _sample(self, logits: Tensor, slots: Tensor, positions: Tensor, seeds: Tensor) -> None:
+        tokens, logprobs = draw(logits, seeds, positions, self._sampling)
+        self._newest.index_copy_(0, slots, tokens)
+        self._outputs[0, : len(tokens)] = tokens
+        self._outputs[1, : len(tokens)] = logprobs
+
+    def _received(self, buffer: Tensor) -> Tensor:
+        dist.recv(buffer, self._pipeline.peer(self._pipeline.rank - 1), self._pipeline.group)
+        return buffer
+
+    def _pending(self, outputs: Tensor, hidden: Tensor, slots: Tensor) -> Pending:
+        """In a pipeline, starts to send `hidden` to the next stage, or on the last `outputs` to all the others."""
+        pipeline, stages = self._pipeline, self._stage.topology.stages
+        if pipeline.size == 1:
+            return self._kernels.download(outputs)
+        sending = None if pipeline.last else dist.isend(hidden, pipeline.peer(pipeline.rank + 1), pipeline.group)
+        on_host = outputs.cpu() if pipeline.last else torch.empty(outputs.shape, device="cpu")
+        broadcast = dist.broadcast(on_host, stages.peer(-1), stages.group, async_op=True)
+
+        def wait(_in_use: Tensor = hidden) -> Tensor:
+            for transfer in filter(None, (broadcast, sending)):
+                transfer.wait()
+            self._newest.index_copy_(0, slots, self._kernels.upload(on_host[-1, 0].numpy()))
+            return on_host
+
+        return wait
+
+
+def _inputs(rows: Sequence[Generation]) -> list[tuple[int, int, int]]:
+    return [(row.slot, row.length - 1, row.request.seed) for row in rows]
+
+
+def _graph_size(rows: int) -> int:
+    """A graph has one shape, so there are four sizes for each doubling, and idle rows fill a pass up to the next."""
+    step = max(8, 1 << max(0, (rows - 1).bit_length() - 3))
+    return -(-rows // step) * step
