@@ -27,7 +27,7 @@ import nemo_rl
 from nemo_rl.data.rows import Row
 from nemo_rl.engine.parallel.topology import Topology
 from nemo_rl.engine.train.policy import MegatronPolicy
-from nemo_rl.models.spec import ModelSpec
+from nemo_rl.models.spec import MemoryChoice, ModelSpec
 from nemo_rl.run.stopwatch import Stopwatch
 from nemo_rl.types.context import RunContext
 from nemo_rl.types.sampler import Completion, Request, Sampling
@@ -146,7 +146,7 @@ def measure(ranks: int, completions: int, mean_length: int, home: Path) -> dict[
         topology, timer = Topology(TENSOR, PIPELINE, True, device), Stopwatch(device)
 
         def build(spec: ModelSpec) -> MegatronPolicy:
-            return MegatronPolicy(spec, topology, torch.float32, 8192, 0, timer)
+            return MegatronPolicy(spec, topology, torch.float32, MemoryChoice(8192), 0, timer)
 
         run = RunContext(0, None, 2, 2, False, device, torch.float32, TENSOR, PIPELINE, topology.world, timer, build)
         algorithm.join(run, None)

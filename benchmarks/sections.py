@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import preparing
+import reference
 import steps
 from processes import OURS, Failed, environment, script, settings, watch
 from shapes import text
@@ -193,5 +194,16 @@ def operators(bench: Bench) -> Iterator[dict]:
 
 SECTIONS = {
     section.__name__.replace("_", "-"): section
-    for section in (ilql_sft, data, ranks, cluster, scale, startup, walks, operators)
+    for section in (
+        reference.rollouts,
+        reference.training,
+        ilql_sft,
+        data,
+        ranks,
+        cluster,
+        scale,
+        startup,
+        walks,
+        operators,
+    )
 }

@@ -33,11 +33,13 @@ def _llama(vocabulary: int, hidden: int, ffn: int, layers: int, heads: int, kv_h
 
 
 _GPT2 = {"model_type": "gpt2", "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+_LONG = {"head_dim": 128, "max_position_embeddings": 40960}
 SHAPES = {
     "distilgpt2": _GPT2 | {"n_layer": 6},
     "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3),
     "llama-1b": _llama(128256, 2048, 8192, 16, 32, 8),
-    "qwen3-1.7b": _llama(151936, 2048, 6144, 28, 16, 8) | {"model_type": "qwen3", "head_dim": 128},
+    "qwen3-1.7b": _llama(151936, 2048, 6144, 28, 16, 8) | {"model_type": "qwen3"} | _LONG,
+    "qwen3-8b": _llama(151936, 4096, 12288, 36, 32, 8) | {"model_type": "qwen3", "tie_word_embeddings": False} | _LONG,
     "llama-quarter": _llama(32064, 512, 2048, 16, 8, 2),  # Llama-3.2-1B's proportions at a quarter of its width
     "llama-half": _llama(32064, 1024, 4096, 8, 16, 4),  # and at half its width and depth
     "narrow": _llama(1024, 64, 128, 24, 4, 2),

@@ -44,7 +44,9 @@ def measure(job: Job, side: str, overrides: Sequence[str] = ()) -> dict | None:
         result["gflop"] = statistics.mean(needed_flop(work, lengths) for lengths in answers) / 1e9
     if work.algorithm == "decode":
         result |= {"greedy": first["greedy"], "longest": statistics.mean(map(max, answers))}
+        result["tokens_per_second"] = statistics.mean(map(sum, answers)) / result["seconds"]
     else:
         result |= {"loss": first["train/loss"], "grad_norm": first["train/grad_norm"]}
+        result["tensor_gib"] = max(line.get("memory/peak_gib", 0) for line in timed)
         result["second_loss"] = second["train/loss"]
     return result | ({"name": _peer(job)} if side == "peer" else {})

@@ -31,7 +31,7 @@ class Workload:
     settings: dict = field(default_factory=dict)  # ours, under `algorithm`
     unfrozen: int | None = None
     lora_rank: int = 0
-    attention: bool = False  # whether the floor counts its products
+    attention: bool = False  # whether the floor counts its matmuls
     peer_rows: int = 0  # in TRL's micro-batch, if not the whole step
     padding_free: bool = False  # for TRL
 
@@ -51,7 +51,7 @@ class Workload:
 
     def smoke(self) -> "Workload":
         shape = "tiny-gpt2" if "gpt2" in self.shape else "tiny-llama"
-        return replace(self.shrunk(), shape=shape, max_new_tokens=min(self.max_new_tokens, 8))
+        return replace(self.shrunk().shrunk(), shape=shape, max_new_tokens=min(self.max_new_tokens, 8))
 
 
 def spread(low: int, high: int, count: int) -> list[int]:
@@ -107,6 +107,30 @@ WORKLOADS = {
         "grpo": Workload(_LLAMA, "grpo", spread(64, 512, 32), (), 8, 256, settings=_NO_KL, peer_rows=32),
         "decode": Workload(_LLAMA, "decode", spread(32, 512, 16), (), 8, 256, 0.01),
     },
+}
+
+
+def _rollouts(shape: str, algorithm: str, max_new_tokens: int, **options: object) -> Workload:
+    """One id in 1,000 is an EOS, so lengths are geometric."""
+    return Workload(shape, algorithm, spread(128, 512, 32), (), 8, max_new_tokens, 0.001, **options)
+
+
+# The reference jobs: what users run on one 80 GB GPU, with no setting given but these.
+_SMALL, _LARGE = "qwen3-1.7b", "qwen3-8b"
+ROLLOUTS = {
+    "1.7B, short": _rollouts(_SMALL, "decode", 256),
+    "8B, short": _rollouts(_LARGE, "decode", 256),
+    "1.7B, long": _rollouts(_SMALL, "decode", 4096),
+    "8B, long": _rollouts(_LARGE, "decode", 4096),
+}
+TRAINING = {
+    "ILQL, 1.7B": Workload(_SMALL, "ilql", [1] * 32, spread(63, 1023, 32), attention=True),
+    "GRPO, 1.7B, long": _rollouts(_SMALL, "grpo", 4096),
+    "SFT, 1.7B": Workload(_SMALL, "sft", [1] * 32, spread(255, 2047, 32), attention=True),
+    "SFT, 1.7B, 16,000 tokens": Workload(_SMALL, "sft", [1] * 2, [15_999] * 2, attention=True),
+    "SFT, 1.7B, 32,000 tokens": Workload(_SMALL, "sft", [1], [31_999], attention=True),
+    "SFT, 8B, LoRA": Workload(_LARGE, "sft", [1] * 16, spread(255, 2047, 16), attention=True, lora_rank=16),
+    "ILQL, 8B, LoRA": Workload(_LARGE, "ilql", [1] * 32, spread(63, 1023, 32), attention=True, lora_rank=16),
 }
 
 

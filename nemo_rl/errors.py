@@ -27,6 +27,10 @@ class SharedError(UserError):
     """One that every rank raises at the same point, so that they can still save together."""
 
 
+class OutOfMemory(SharedError):
+    """An update that does not fit with any micro-batches. It has changed no weight."""
+
+
 def redacted(text: str) -> str:
     """Without the credentials and queries of URLs, and without the keys that are in the environment."""
     text = re.sub(r"(https?://[^\s?'\"]*)\?[^\s'\"]+", r"\1?***", re.sub(r"(?<=://)\S*@", "***@", text))

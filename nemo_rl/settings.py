@@ -44,7 +44,9 @@ class Settings(BaseModel):
             # A misspelt key often causes the other faults, so it goes first.
             fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         # Pydantic also names the member of a union that it tried.
-        path = [part for part in fault["loc"] if isinstance(part, str) and not re.search(r"\[|-|^(float|int)$", part)]
+        path = [
+            part for part in fault["loc"] if isinstance(part, str) and not re.search(r"\[|-|^(bool|float|int)$", part)
+        ]
         path = list(map(str, fault["loc"])) if fault["type"] == "extra_forbidden" else path
         key = ".".join(filter(None, [prefix, *path]))
         if fault["type"] == "extra_forbidden":

@@ -1,4 +1,3 @@
 # @package _global_
 # From one 80 GB GPU.
 parallel: {tensor: 1}
-batch: {max_tokens: 8192}

@@ -2,4 +2,3 @@
 # From sixteen 80 GB GPUs.
 parallel: {tensor: 4, pipeline: 2, sequence: true}
 model: {recompute: true}
-batch: {max_tokens: 8192}

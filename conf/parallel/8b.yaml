@@ -1,4 +1,3 @@
 # @package _global_
 # From eight 80 GB GPUs.
 parallel: {tensor: 4, sequence: true}
-batch: {max_tokens: 8192}

@@ -27,7 +27,7 @@ from nemo_rl.data.messages import Chat
 from nemo_rl.data.rows import Reader, Row
 from nemo_rl.data.store import TrainingData
 from nemo_rl.data.text import numbered
-from nemo_rl.errors import SharedError, UserError
+from nemo_rl.errors import OutOfMemory, SharedError, UserError
 from nemo_rl.models.optim import OptimSettings
 from nemo_rl.models.pretrained import PretrainedModel
 from nemo_rl.models.settings import ModelSettings
@@ -285,7 +285,12 @@ class Algorithm(LightningModule):
         episodes = self.collect(rows)
         self.metrics |= {"train/episodes": len(episodes), "train/tokens": sum(len(e.tokens) for e in episodes)}
         self.latest_episodes, self._changed_weights = episodes[:_KEPT_EPISODES] or self.latest_episodes, True
-        results = self._learn(episodes, lr) if episodes else []
+        updates = self.policy.updates
+        try:
+            results = self._learn(episodes, lr) if episodes else []
+        except OutOfMemory:
+            self._changed_weights = self.policy.updates > updates
+            raise
         applied = [result for result in results if math.isfinite(result["loss"] + result["grad_norm"])]
         self.metrics |= {"train/updates": len(applied), "train/skipped": len(results) - len(applied)}
         columns = defaultdict(list)

@@ -26,7 +26,7 @@ ALGORITHMS = {name.lower(): name for name in BY_CLASS}
 
 class LayoutSettings(ParallelSettings):
     auto: bool = False
-    """Takes the first layout that `nemo-rl plan` would list with no data. Also `parallel=auto`."""
+    """Has `eval` and `generate` choose a layout, as training does if none is given. Also `parallel=auto`."""
 
     @model_validator(mode="after")
     def _open_if_auto(self) -> Self:

@@ -42,27 +42,25 @@ class Job:
         self._algorithm_keywords = written_out(values)[1]["algorithm"]
         check_logger(config.logger)
         console.hide_bars()
-        machine.prepare_cuda(2 if config.parallel.auto else config.parallel.tensor)
+        machine.prepare_cuda(parallel)
         self.machine = machine.find(config.trainer, config.plan if planning else None, planning or config.parallel.auto)
         self.task: Task | None = import_module(f"nemo_rl.tasks.{config.task}").TASK if config.task else None
-        self.layout = Layout(parallel.tensor, parallel.pipeline, parallel.sequence, config.model.recompute)
+        self.layout = Layout(parallel.tensor, parallel.pipeline, parallel.sequence)
         self._scratch = TemporaryDirectory()
         self.algorithm = self._algorithm(Path(self._scratch.name), weights=False)
         read_adapter(config.model, self.algorithm.pretrained.architecture, scored=self.kind.answers == "ranked")
         for model_spec in self.algorithm.model_specs().values():
             check_stored_heads(model_spec)
-        if config.parallel.auto:
-            # Every rank must come to the same choice before any has read the data.
-            self.layout = layouts.ranked(self._estimate(DatasetStatistics()))[0].layout
-            self.algorithm = self._algorithm(Path(self._scratch.name), weights=False)
-        else:
-            config.parallel.check(self.machine.devices, self.machine.nodes)
-            self.algorithm.check_layout(self.layout.tensor, self.layout.pipeline)
+        self._chooses_layout = parallel.is_open or parallel.auto
+        if parallel.auto and config.trainer.max_steps == 0:  # training chooses later, once it has read its rows
+            self.layout, self._chooses_layout = self._estimate(DatasetStatistics()).layout, False
+        parallel.check(self.machine.devices, self.machine.nodes)
+        self.algorithm.check_layout(self.layout.tensor, self.layout.pipeline)
 
     def _algorithm(self, home: Path, weights: bool, from_first: Any = lambda make: make()) -> Algorithm:
         """A task's built-in models are made in `home`, by the one rank that `from_first` runs on."""
         config, keywords = self.config, dict(self._algorithm_keywords)
-        model = {"path": config.model.path, "recompute": self.layout.recompute}
+        model = {"path": config.model.path}
         learner = "learner" if self.kind.answers in ("scored", "plain") else "improver"
         for group, key, role in ((model, "path", learner), (keywords, "teacher", "teacher")):
             if (task := self.task) and group.get(key) == BUILT_IN:
@@ -84,9 +82,9 @@ class Job:
 
     def trainer(self, checkpoint: Checkpoint | None = None) -> Trainer:
         config, layout, limits = self.config, self.layout, self.config.trainer
+        sizes: dict[str, Any] = {} if self._chooses_layout else {"tensor": layout.tensor, "pipeline": layout.pipeline}
         strategy = MegatronStrategy(
-            tensor=layout.tensor,
-            pipeline=layout.pipeline,
+            **sizes,
             sequence=layout.sequence,
             max_tokens=config.batch.max_tokens,
             run=config.run,
@@ -148,7 +146,8 @@ class Job:
         config = self.config
         lengths = statistics.lengths or assumed_lengths(self.algorithm, config.data.max_length)
         rows = min(config.batch.size, statistics.size or config.batch.size)
-        return Estimate(self.algorithm, self.machine, self.layout, lengths, rows, config.batch.max_tokens, decodes)
+        given = Estimate(self.algorithm, self.machine, self.layout, lengths, rows, config.batch.max_tokens, decodes)
+        return layouts.best(given, self._chooses_layout)
 
 
 def run(

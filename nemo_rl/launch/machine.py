@@ -10,7 +10,7 @@ import torch
 from nemo_rl.errors import UserError
 from nemo_rl.launch.hpu import HPUAccelerator
 from nemo_rl.launch.ranks import detect
-from nemo_rl.launch.settings import DEVICE_GIB, PlanSettings, TrainerSettings
+from nemo_rl.launch.settings import DEVICE_GIB, ParallelSettings, PlanSettings, TrainerSettings
 
 GIB = 2**30
 _GAUDI_BYTES = 96 * GIB  # of a Gaudi 2
@@ -57,10 +57,21 @@ def has_bf16() -> bool:
     return torch.cuda.get_device_capability(0) >= (8, 0)
 
 
-def prepare_cuda(tensor_ranks: int) -> None:
+def prepare_cuda(parallel: ParallelSettings) -> None:
     """Call it before anything starts CUDA. Megatron's overlap of matmuls with all-reduces counts on one queue."""
-    if tensor_ranks > 1:
+    if parallel.tensor > 1 or parallel.is_open:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+
+
+def configure_allocator() -> None:
+    """Expandable segments let activations and the KV cache take turns in the same memory, whatever their sizes."""
+    if not any("expandable_segments" in os.environ.get(f"PYTORCH_{x}ALLOC_CONF", "") for x in ("", "CUDA_")):
+        given = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF")
+        # The function has another name in older releases of torch.
+        configure = (
+            getattr(torch._C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings
+        )
+        configure(",".join(filter(None, [given, "expandable_segments:True"])))
 
 
 def accelerator(machine: Machine) -> Any:

@@ -23,11 +23,16 @@ DEVICE_GIB = {
 
 class ParallelSettings(Settings):
     tensor: PositiveInt = 1
-    """Ranks that share each layer."""
+    """The ranks that each layer is split over. With neither this nor `parallel.pipeline`, a run chooses both."""
     pipeline: PositiveInt = 1
     """Stages, up to the number of layers, which need not divide evenly."""
     sequence: bool = False
     """Sequence parallelism, with `parallel.tensor`."""
+
+    @property
+    def is_open(self) -> bool:
+        """Whether no layout was given, so that a run chooses one."""
+        return not self.model_fields_set & {"tensor", "pipeline"}
 
     def check(self, devices: int, nodes: int) -> None:
         size = self.tensor * self.pipeline

@@ -47,10 +47,10 @@ class ModelSettings(Settings):
     lora: LoraSettings = LoraSettings()
     attention: Literal["auto", "flash", "sdpa"] = "auto"
     """`auto` is `flash` on an NVIDIA GPU from Ampere on in bf16, and otherwise `sdpa`."""
-    recompute: bool = False
-    """Recomputes each layer in the backward pass instead of keeping its activations."""
-    offload_reference: bool = False
-    """Keeps the starting weights, where a loss needs them, in host memory."""
+    recompute: Literal["auto"] | NonNegativeInt | bool = "auto"
+    """How many layers of each stage are recomputed in the backward pass: `true` is all, `auto` as few as fit."""
+    offload_reference: Literal["auto"] | bool = "auto"
+    """Whether the reference model's weights are kept in host memory. `auto` does that if the job needs the room."""
 
     def use_flash(self, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
         able = (

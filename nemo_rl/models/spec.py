@@ -39,6 +39,19 @@ class Teacher:
 
 
 @dataclass(frozen=True)
+class MemoryChoice:
+    """The settings that trade speed for memory, and change results only by rounding."""
+
+    max_tokens: int
+    recomputed_layers: int = 0  # of each stage
+    offload_reference: bool = False
+
+    def __str__(self) -> str:
+        offload = " model.offload_reference=true" * self.offload_reference
+        return f"batch.max_tokens={self.max_tokens} model.recompute={self.recomputed_layers}{offload}"
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """What an algorithm asks the engine to build."""
 
@@ -80,11 +93,17 @@ class ModelSpec:
             if head.width and head.width % tensor:
                 raise UserError(f"parallel.tensor={tensor} does not divide algorithm.head_width={head.width}")
 
-    def usual_max_tokens(self, device_type: str) -> int:
-        """Enough to keep a GPU busy. A CPU needs far fewer, so there it is what takes about 256 MiB."""
+    def fastest_choice(self, device_type: str, max_tokens: int | None) -> MemoryChoice:
+        """The settings as they were given, with any that were left open at their fastest.
+
+        8,192 tokens keep a GPU busy. A CPU needs far fewer, so there it is what takes about 256 MiB.
+        """
         a, lm_heads = self.architecture, 1 + sum(head.logprobs for head in self.heads) + bool(self.teacher)
         on_cpu = min(2048, max(384, (256 << 20) // (4 * (lm_heads * a.vocabulary + 20 * a.layers * a.hidden))))
-        return on_cpu if device_type == "cpu" else 8192
+        given = self.model.recompute
+        recomputed = 0 if given == "auto" else a.layers if given is True else int(given)
+        usual = on_cpu if device_type == "cpu" else 8192
+        return MemoryChoice(max_tokens or usual, recomputed, self.model.offload_reference is True)
 
     @property
     def teacher_spec(self) -> "ModelSpec | None":

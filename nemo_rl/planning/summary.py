@@ -4,10 +4,12 @@ import math
 
 from nemo_rl import console
 from nemo_rl.launch.machine import GIB
-from nemo_rl.planning.layouts import HEADROOM, cost, overrides, ranked, roomy, warning
+from nemo_rl.models.budgets import HEADROOM
+from nemo_rl.planning.layouts import cost, overrides, ranked, shortage
 from nemo_rl.planning.memory import PARTS, Estimate
 
 _LAYOUTS = 6
+_FITS = "It fits. Activations and the cache take turns, so the peak counts the larger."
 
 
 def show(job: Estimate, rows: int, steps: int | None, checkpoints: int) -> None:
@@ -24,6 +26,7 @@ def show(job: Estimate, rows: int, steps: int | None, checkpoints: int) -> None:
         "Data": f"{data}; {tokens:,.0f} tokens a row, {trained:,.0f} of them trained",
         "Step": f"{job.rows:,} rows{sampled}, about {job.rows * tokens:,.0f} tokens; updates: {epochs * minibatches}",
         "Update": f"micro-batches on each replica: {job.micro_batches}, of at most {job.max_tokens:,} tokens",
+        "Memory": str(job.choice),
         "Run": f"{steps:,} steps{epoch}" if steps is not None else "its steps depend on the data",
         "Disk": f"up to {_gib(checkpoints * job.checkpoint_bytes + job.export_bytes)} GiB for the whole run: "
         f"{checkpoints} x {_gib(job.checkpoint_bytes)} GiB a checkpoint, and {_gib(job.export_bytes)} GiB the export",
@@ -34,11 +37,11 @@ def show(job: Estimate, rows: int, steps: int | None, checkpoints: int) -> None:
     table = [{"part": part} | {f"stage {n}": _gib(stages[n][part]) for n in sorted(shown)} for part in PARTS]
     table.append({"part": "peak"} | {f"stage {n}": _gib(job.total(stages[n])) for n in sorted(shown)})
     console.show_table("GiB on each rank, estimated", table)
-    console.say(warning(job) or "It fits. Activations and the cache take turns, so the peak counts the larger.")
-    options = [option for option in ranked(job) if roomy(option)][:_LAYOUTS]
+    console.say(f"warning: {text}" if (text := shortage(job)) else _FITS)
+    options = [option for option in ranked(job) if option.has_headroom][:_LAYOUTS]
     console.say(f"Layouts within {HEADROOM:.0%} of the memory, best first:" + " none" * (not options))
     for option in options:
-        console.say(f"{_gib(option.peak):>7} GiB, time x{cost(option):.2f}: {overrides(option.layout)}")
+        console.say(f"{_gib(option.peak):>7} GiB, time x{cost(option):.2f}: {overrides(option)}")
 
 
 def _gib(size: int) -> str:

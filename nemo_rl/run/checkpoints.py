@@ -69,7 +69,7 @@ def save(
         "files": [name for name in checksums if name.endswith(".safetensors")],
         "checksums": checksums,
         "dtype": str(strategy.dtype).removeprefix("torch."),
-        "updates": {name: policy.optimizer.updates for name, policy in policies.items()},
+        "updates": {name: policy.updates for name, policy in policies.items()},
         "algorithm": algorithm.state,
         "model": algorithm.model_settings.model_dump(),
         "head_settings": algorithm.settings.model_dump(include=set(algorithm.head_settings)),

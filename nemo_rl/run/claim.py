@@ -8,11 +8,7 @@ import yaml
 from nemo_rl import console, storage
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.errors import UserError
-from nemo_rl.launch import machine
-from nemo_rl.launch.machine import Machine
 from nemo_rl.models.checkpoint import Checkpoint
-from nemo_rl.planning import layouts
-from nemo_rl.planning.memory import Estimate, Layout
 from nemo_rl.run.datamodule import DataModule
 from nemo_rl.run.identity import check_same, contents, identity, resolved_settings
 from nemo_rl.run.stored import record_as_own
@@ -59,16 +55,4 @@ def claim(strategy: "MegatronStrategy", algorithm: Algorithm, data: DataModule, 
         f"{data.statistics.size} rows; {layout.device.type}, {algorithm.trainer.precision}, "
         f"tensor {layout.tensor.size} x pipeline {layout.pipeline.size} x data {layout.data.size}."
     )
-    if steps and (warning := layouts.warning(_estimate(strategy, algorithm, data))):
-        console.say(warning)
     return Claim(run, unevaluated=unevaluated)
-
-
-def _estimate(strategy: "MegatronStrategy", algorithm: Algorithm, data: DataModule) -> Estimate:
-    trainer, parallel = algorithm.trainer, strategy.parallel
-    kind, devices = strategy.root_device.type, trainer.num_devices
-    where = Machine(kind, devices, strategy.num_nodes, trainer.precision, machine.memory(kind, devices))
-    layout = Layout(parallel.tensor, parallel.pipeline, parallel.sequence, algorithm.model_settings.recompute)
-    rows, decodes = min(data.batch_size, data.statistics.size), sum(row.prompt is not None for row in data.eval_rows)
-    assert data.statistics.lengths
-    return Estimate(algorithm, where, layout, data.statistics.lengths, rows, strategy.max_tokens, decodes)

@@ -13,7 +13,7 @@ class BatchSettings(Settings):
     size: PositiveInt = 32
     """Data rows a step, over all ranks. A pair is one row. An epoch's last step may have fewer."""
     max_tokens: PositiveInt | None = None
-    """Tokens in a micro-batch: 8,192 on a GPU, 384 to 2,048 on a CPU. A longer row runs alone."""
+    """The most tokens in a micro-batch; a longer row runs alone. By default what fits, up to 8,192 on a GPU."""
 
 
 class CompletionSettings(Settings):

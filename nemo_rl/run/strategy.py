@@ -26,7 +26,8 @@ from nemo_rl.launch.settings import ParallelSettings
 from nemo_rl.launch.spawn import spawn
 from nemo_rl.launch.watchdog import Watchdog
 from nemo_rl.models.checkpoint import Checkpoint
-from nemo_rl.models.spec import ModelSpec
+from nemo_rl.models.spec import MemoryChoice, ModelSpec
+from nemo_rl.planning.memory import Layout
 from nemo_rl.run.datamodule import DataModule
 from nemo_rl.run.folder import RunFolder
 from nemo_rl.run.settings import BatchSettings, RunSettings
@@ -72,6 +73,7 @@ class MegatronStrategy(DDPStrategy):
         self._given = {"run": run or {}, "batch": {} if max_tokens is None else {"max_tokens": max_tokens}}
         self.inherit({})
         self.started = time.monotonic()
+        self._memory: MemoryChoice | None = None
         self.exit_code = 0
         self.is_running = False
 
@@ -145,7 +147,7 @@ class MegatronStrategy(DDPStrategy):
             self._join(self.rank_info)
             yield
             return
-        machine.prepare_cuda(self.parallel.tensor)
+        machine.prepare_cuda(self.parallel)
         if dist.is_initialized() and dist.get_world_size() != self.world_size:
             dist.destroy_process_group()
         fresh = self.rank_info.spawns and not dist.is_initialized()
@@ -160,10 +162,6 @@ class MegatronStrategy(DDPStrategy):
             watchdog.fail(error)
 
     def _join(self, rank_info: RankInfo) -> None:
-        from nemo.utils import AppState
-
-        from nemo_rl.engine.parallel.topology import start
-
         device, backend = self.root_device, self.backend
         if "OMP_NUM_THREADS" not in os.environ and rank_info.devices > 1:
             cores = len(os.sched_getaffinity(0))
@@ -182,8 +180,31 @@ class MegatronStrategy(DDPStrategy):
                 else {"store": dist.HashStore()}
             )
             dist.init_process_group(backend, rank=rank_info.rank, world_size=rank_info.world, **meeting)
-        self.topology = topology = start(self.parallel.tensor, self.parallel.pipeline, self.parallel.sequence, device)
+        if device.type == "cuda":
+            machine.configure_allocator()
+        self._start_topology()
         self.stopwatch = Stopwatch(device)
+
+    def adopt(self, layout: Layout, memory: MemoryChoice) -> None:
+        """Take what was chosen from the run's data. Until then, a run with no layout given is data-parallel."""
+        self._memory = memory
+        if (layout.tensor, layout.pipeline) != (self.parallel.tensor, self.parallel.pipeline):
+            self.parallel = ParallelSettings(tensor=layout.tensor, pipeline=layout.pipeline, sequence=layout.sequence)
+            self._start_topology()
+
+    def take_peak_bytes(self) -> int:
+        """The most that any rank has held since the last call."""
+        from nemo_rl.engine import kernels
+
+        return max(self.world.gather(kernels.on(self.root_device).take_peak_bytes()))
+
+    def _start_topology(self) -> None:
+        from nemo.utils import AppState
+
+        from nemo_rl.engine.parallel.topology import start
+
+        parallel, rank_info = self.parallel, self.rank_info
+        self.topology = topology = start(parallel.tensor, parallel.pipeline, parallel.sequence, self.root_device)
         state = AppState()
         state.global_rank, state.local_rank, state.world_size = (rank_info.rank, rank_info.local, rank_info.world)
         for name, axis in (
@@ -217,7 +238,8 @@ class MegatronStrategy(DDPStrategy):
     def _build_policy(self, spec: ModelSpec) -> Policy:
         from nemo_rl.engine.train.policy import MegatronPolicy
 
-        return MegatronPolicy(spec, self.topology, self.dtype, self.max_tokens, self.run.seed, self.stopwatch)
+        memory = self._memory or spec.fastest_choice(self.root_device.type, self.max_tokens)
+        return MegatronPolicy(spec, self.topology, self.dtype, memory, self.run.seed, self.stopwatch)
 
     def exit_after_run(self, code: int) -> None:
         """End the process with that code, once the ranks have parted and the run folder is closed."""

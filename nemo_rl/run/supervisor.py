@@ -18,6 +18,7 @@ from nemo_rl import console, errors
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.errors import SharedError, UserError
 from nemo_rl.launch import signals
+from nemo_rl.launch.machine import GIB
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.models.export import ExportOptions, export, exported_step
 from nemo_rl.page import write_page
@@ -29,6 +30,7 @@ from nemo_rl.run.evaluation import Evaluation
 from nemo_rl.run.identity import remedies
 from nemo_rl.run.loggers import make_loggers
 from nemo_rl.run.progress import ProgressLog
+from nemo_rl.run.sizing import size_run
 from nemo_rl.settings import suggest
 
 if TYPE_CHECKING:
@@ -105,6 +107,9 @@ class Supervisor(Callback):
             raise UserError("fit needs a nemo_rl.DataModule")
         self._data, algorithm = trainer.datamodule, self._algorithm
         self._steps, strategy = self._data.total_steps, self._strategy
+        sizing = strategy.world.from_first(lambda: size_run(strategy, algorithm, self._data)) if self._steps else None
+        if sizing:
+            strategy.adopt(sizing.layout, sizing.memory)
         algorithm.join(strategy.context(self._steps, self._data.steps_per_epoch), self._data.training_data)
         self._observers = [callback for callback in trainer.callbacks if isinstance(callback, Observer)]
         if (statistics := self._data.statistics).size:
@@ -113,6 +118,8 @@ class Supervisor(Callback):
         self._saved, faults = checkpoints.newest_whole(strategy)
         claimed = self._strategy.world.from_first(lambda: claim(strategy, algorithm, self._data, self._saved, faults))
         self._run, self._finished, self._unevaluated = claimed
+        if sizing and not self._finished:
+            console.say(sizing.remark)
         if self._strategy.logger and not self._finished:
             logged = self._saved - (self._unevaluated is not None)
             trainer.loggers = make_loggers(self._strategy.logger, self._strategy.folder, self._run["id"], logged)
@@ -167,6 +174,7 @@ class Supervisor(Callback):
         step, run = trainer.global_step, self._strategy.run
         metrics = {**outputs, **self._strategy.stopwatch.read(), "time/step": time.perf_counter() - self._began}
         self._metrics = metrics | {"train/tokens_per_second": metrics["train/tokens"] / metrics["time/step"]}
+        self._metrics["memory/peak_gib"] = self._strategy.take_peak_bytes() / GIB
         health.watch_loss(self._algorithm, metrics["train/loss"])
         last = step == self._steps
         skipped = metrics["train/skipped"] and not metrics["train/updates"]  # such weights may be beyond help

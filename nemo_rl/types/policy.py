@@ -31,6 +31,10 @@ Loss = Callable[[Batch, Output], tuple[Tensor, dict[str, Tensor]]]
 class Policy(Protocol):
     decode_steps: int  # the forward passes that the last `generate` took, on the busiest replica
 
+    @property
+    def updates(self) -> int:
+        """The optimizer steps that it has taken."""
+
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """One completion for each request, from the `Sampler` of one replica or another."""
 

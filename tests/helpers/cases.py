@@ -61,7 +61,7 @@ CASES = {
     "ilql_full": (_ILQL, "gpt2_heads", {}),
     "ilql_full_one_q": (_ILQL, "llama_head", {"batch": {"max_tokens": 7}}),
     "ilql_frozen_recomputed": (_ILQL, "gpt2_heads", {"model": {"num_layers_unfrozen": 2, "recompute": True}}),
-    "ilql_full_lora": (_ILQL, "gpt2_heads", {"model": {"lora": "gpt2_adapter", "recompute": True}}),
+    "ilql_full_lora": (_ILQL, "gpt2_heads", {"model": {"lora": "gpt2_adapter", "recompute": 2}}),
     "ilql_one_row": (_ILQL, "llama_head", {"batch": {"size": 1}}),
     "ppo": (_PPO, "gpt2", {"model": {"offload_reference": True}, "batch": {"max_tokens": 1000}}),
     "ppo_frozen": (_PPO, "llama", {"model": {"num_layers_unfrozen": 1}}),

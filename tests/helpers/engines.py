@@ -35,7 +35,7 @@ def context(device="cpu", dtype=torch.float32, max_tokens=4096):
     topology, timer = start(1, 1, False, device), Stopwatch(device)
 
     def build_policy(spec):
-        return MegatronPolicy(spec, topology, dtype, max_tokens, 0, timer)
+        return MegatronPolicy(spec, topology, dtype, spec.fastest_choice(device.type, max_tokens), 0, timer)
 
     return RunContext(0, None, 0, 0, False, device, dtype, 1, 1, topology.world, timer, build_policy)
 

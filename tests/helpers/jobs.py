@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 
 import nemo_rl
 from nemo_rl.cli.config import ALGORITHMS
+from nemo_rl.engine.model.stage import Stage
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.models.tensors import TensorFiles, slice_key
 from nemo_rl.types.sampler import Sampling
@@ -80,7 +81,12 @@ def fit(job, folder, devices=1, callbacks=()):
         devices=devices,
         num_nodes=int(os.environ.get("NODES", "1")),
         logger=False,
-        callbacks=[*[KeepGradients()] * ("probe" not in job), Preempt(job.get("preempt")), *callbacks, *judges],
+        callbacks=[
+            *[KeepGradients()] * job.get("keep_gradients", "probe" not in job),
+            Preempt(job.get("preempt")),
+            *callbacks,
+            *judges,
+        ],
         **{"accelerator": "cpu", "max_steps": 3, **job.get("trainer", {})},
     )
     data = nemo_rl.DataModule(
@@ -150,6 +156,37 @@ def as_on_a_gpu():
         yield kernels
 
 
+@contextmanager
+def running_out(room):
+    """From the second step on, the last rank runs out of memory halfway through too large a backward pass.
+
+    `room` is in tokens, times one more than the layers whose activations are kept.
+    """
+    forward, learn, step = Stage.forward, nemo_rl.Algorithm._learn, [0]
+
+    def fail(_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def arm(layer, inputs, output):
+        output.register_hook(fail)
+
+    def limited(stage, micro_batch):
+        kept = len(micro_batch.tokens) * (1 + max(0, len(stage.span) - micro_batch.recomputed_layers))
+        short = torch.is_grad_enabled() and step[0] > 1 and stage.topology.world.last and kept > room
+        with stage.decoder.layers[2].register_forward_hook(arm) if short else nullcontext():
+            return forward(stage, micro_batch)
+
+    def counted(algorithm, *arguments):
+        step[0] = algorithm.step
+        return learn(algorithm, *arguments)
+
+    with (
+        patch.object(Stage, "forward", limited if room else forward),
+        patch.object(nemo_rl.Algorithm, "_learn", counted),
+    ):
+        yield
+
+
 def tensors(files, prefix=""):
     return {name: files.read(name) for name in files.shapes if prefix in name}
 
@@ -181,5 +218,5 @@ def results(folder):
 if __name__ == "__main__":
     for job, folder in json.loads(Path(sys.argv[1]).read_text()):
         print(folder, flush=True)
-        with as_on_a_gpu() if job.get("as_on_a_gpu") else nullcontext():
+        with as_on_a_gpu() if job.get("as_on_a_gpu") else running_out(job.get("room")):
             fit(job, folder, int(sys.argv[2]))

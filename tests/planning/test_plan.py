@@ -10,11 +10,14 @@ from pathlib import Path
 import jobs
 import pytest
 import tiny
+import torch
 from cases import case
+from runs import command
 
 from nemo_rl import cli
 from nemo_rl.cli.job import Job
 from nemo_rl.data.store import Lengths
+from nemo_rl.errors import UserError
 from nemo_rl.launch.machine import Machine
 from nemo_rl.planning.memory import Estimate, Layout
 
@@ -38,7 +41,7 @@ def test_parameters_and_their_state_are_counted_exactly(parallel, models, tmp_pa
     }
     jobs.launch([(job, tmp_path / name) for name, job in work.items()], 2, tmp_path)
     for name, job in work.items():
-        layout = Layout(parallel.get("tensor", 1), parallel.get("pipeline", 1), False, False)
+        layout = Layout(parallel.get("tensor", 1), parallel.get("pipeline", 1), False)
         machine = Machine("cpu", 2, 1, precisions[name], 1 << 40)
         estimate = Estimate(jobs.make(job), machine, layout, Lengths(1, 2, 1, 2), 1, None)
         ranks = [Counter(json.loads((tmp_path / name / f"bytes_{rank}.json").read_text())) for rank in (0, 1)]
@@ -65,13 +68,14 @@ def test_a_config_alone_is_enough_to_plan_for_devices_that_are_not_here(large, c
     assert re.search(r"weights\W+15\.0 ", text) and "89.7 GiB a checkpoint" in text
     options = re.findall(r"([\d.]+) GiB, time x([\d.]+): (.*)", text)
     assert len(options) > 2 and all(float(size) < 0.9 * 79.2 for size, _, _ in options)
-    assert [cost for _, cost, _ in options] == sorted(cost for _, cost, _ in options)
-    assert f"This would fit: {options[0][2]}." in text
-    cli.main(["plan", *large, "plan.device=h100", "parallel=auto"])
-    chosen = re.search(r"tensor (\d) x pipeline (\d)", text := capsys.readouterr().out)
-    assert "It fits" in text and options[0][2].startswith(
-        "parallel.tensor={} parallel.pipeline={}".format(*chosen.groups())
-    )
+    assert options[0][2].startswith("parallel.tensor=1 parallel.pipeline=1 ")
+    assert [cost for _, cost, _ in options[1:]] == sorted(cost for _, cost, _ in options[1:])
+    assert "It fits" in text and options[0][2].endswith(re.search("Memory +(.*)", text)[1])
+    cli.main(["plan", *large, "plan.gib=40"])
+    chosen = re.search(r"tensor (\d) x pipeline (\d)", text := capsys.readouterr().out).groups()
+    assert "It fits" in text and chosen != ("1", "1")
+    cli.main(["plan", *large, "plan.gib=40", "parallel=dp"])
+    assert "This would fit: parallel.tensor={} parallel.pipeline={}".format(*chosen) in capsys.readouterr().out
     cli.main(["plan", *large, "plan.gib=8"])
     assert "No layout fits" in capsys.readouterr().out
     assert not Path("runs").exists()
@@ -92,16 +96,35 @@ def test_the_steps_are_the_runs(models, capsys):
     assert jobs.metrics(Path("run"))[-1]["step"] == 12
 
 
-def test_training_warns_before_it_starts_if_it_cannot_fit(models, capsys, monkeypatch):
+def test_a_run_that_cannot_fit_is_refused_before_its_weights_are_read(models, monkeypatch):
     monkeypatch.setattr("nemo_rl.launch.machine.memory", lambda kind, devices: 1 << 20)
-    jobs.fit(case("sft", models), "run")
-    assert re.search(r"warning: a rank needs about .* No layout fits.*Samples at step 0", capsys.readouterr().out, re.S)
+    monkeypatch.setattr("nemo_rl.engine.train.policy.WeightInit", None)
+    with pytest.raises(UserError, match=r"cannot fit: a rank needs about .* No layout fits"):
+        jobs.fit(case("sft", models), "run")
 
 
-def test_auto_splits_a_model_that_one_device_cannot_hold(large, monkeypatch):
+def test_auto_splits_a_model_that_one_device_cannot_evaluate(large, monkeypatch):
     monkeypatch.setattr("nemo_rl.launch.machine.memory", lambda kind, devices: 40 << 30)
-    layout = Job(cli.compose([*large, "parallel=auto", "trainer.accelerator=cpu"])).layout
+    layout = Job(cli.compose([*large, "parallel=auto", "trainer.accelerator=cpu", "trainer.max_steps=0"])).layout
     assert layout.tensor * layout.pipeline >= 4
+
+
+_SMALL_DEVICES = """
+import sys
+from nemo_rl import cli
+from nemo_rl.launch import machine
+from nemo_rl.planning import memory
+machine.memory, memory._RUNTIME["cpu"] = lambda kind, devices: 1_300_000, 0
+cli.main(sys.argv[1:])
+"""
+
+
+def test_a_run_with_no_layout_splits_the_model_if_it_must_and_trains_the_same(models):
+    job = [*command(models), "optim.eps=1e-3"]
+    text = subprocess.check_output([sys.executable, "-c", _SMALL_DEVICES, *job, "trainer.devices=2"], text=True)
+    assert re.search(r"(tensor 2 x pipeline 1|tensor 1 x pipeline 2) x data 1.\nPlanned at .* batch.max_tokens=", text)
+    cli.main([*job, "run.dir=whole"])
+    torch.testing.assert_close(jobs.saved(Path("run"), 3), jobs.saved(Path("whole"), 3), atol=1e-5, rtol=0)
 
 
 _LOADING = """

@@ -41,6 +41,7 @@ class MicroBatch:
     attend: Attend
     logit_indices: Tensor  # [N]
     labels: Tensor  # [N]
+    recomputed_layers: int = 0  # of the trained ones, whose activations are not kept for the backward pass
     reused: bool = False  # whether it will be run again, and so should keep `frozen_output`
     visited: bool = False  # whether it has been through the frozen layers
     frozen_output: Tensor | None = None  # of the frozen layers, on the stage where they end
@@ -163,15 +164,15 @@ class Stage(GPTModel):
             if micro_batch.reused and self._first_trained and self._frozen_input:
                 micro_batch.visited = True
                 micro_batch.frozen_output = x.detach() if frozen < len(self.span) or self.post_process else None
-        recompute = self.spec.model.recompute and torch.is_grad_enabled()
+        recomputed = micro_batch.recomputed_layers * torch.is_grad_enabled()
         layers = list(self.decoder.layers)[frozen:]
         pruned = bool(layers) and self.post_process and not self.topology.sequence_parallel
-        for layer in layers:
+        for number, layer in enumerate(layers):
             arguments = x, context, micro_batch.logit_indices if pruned and layer is layers[-1] else None
             # Megatron's own recomputation loses the gradients of a layer whose input needs none.
             x = (
                 checkpoint(layer, *arguments, use_reentrant=False, preserve_rng_state=False)
-                if recompute
+                if number < recomputed
                 else layer(*arguments)
             )
         return self._outputs(x, micro_batch, pruned) if self.post_process else x.unsqueeze(1)

@@ -1,7 +1,7 @@
 """Megatron's data-parallel wrapper and distributed AdamW, and the shard of state that each rank owns."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -35,12 +35,13 @@ class Shard:
 class Optimizer:
     """Megatron builds a chain of optimizers, one for each group of ranks that parameters are replicated over."""
 
-    def __init__(self, stage: Stage, timer: Timer) -> None:
+    def __init__(self, stage: Stage, timer: Timer, before_reduction: Callable[[], None]) -> None:
         self._topology, self._settings, self._kernels = stage.topology, stage.spec.optim, stage.kernels
         buffers = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self.model = DistributedDataParallel(stage.config, buffers, stage)
 
         def reduce_gradients(models: list[Any], _tokens: Tensor, **options: Any) -> None:
+            before_reduction()
             with timer("optimizer"):  # given no count of tokens, Megatron scales nothing and does not wait for the GPU
                 finalize_model_grads(models, None, **options)
 
@@ -144,5 +145,5 @@ class Optimizer:
             torch._foreach_mul_([shard.master.grad for shard in self.shards], clip / (norm + 1e-6))  # type: ignore[misc]
         for _, group in self._groups:
             group["lr"] = head_lr if group.get("is_head") else lr
-        self._chain.step_with_ready_grads()
         self.updates += 1
+        self._chain.step_with_ready_grads()

@@ -19,10 +19,11 @@ from nemo_rl.engine.parallel import megatron_on_cpu
 from nemo_rl.engine.parallel.topology import Topology
 from nemo_rl.engine.train import packing
 from nemo_rl.engine.train.optimizer import Optimizer
+from nemo_rl.engine.train.out_of_memory import MemoryGuard, leaner
 from nemo_rl.engine.train.schedule import Schedule, Scheduled
 from nemo_rl.engine.train.state import State
 from nemo_rl.errors import UserError
-from nemo_rl.models.spec import ModelSpec
+from nemo_rl.models.spec import MemoryChoice, ModelSpec
 from nemo_rl.models.tensors import TensorFiles
 from nemo_rl.models.weight import TensorSlice
 from nemo_rl.types.batch import Batch, Ragged
@@ -33,26 +34,30 @@ from nemo_rl.types.sampler import Completion, FinalStates, Finish, Request, Samp
 
 class MegatronPolicy:
     def __init__(
-        self, spec: ModelSpec, topology: Topology, dtype: torch.dtype, max_tokens: int | None, seed: int, timer: Timer
+        self, spec: ModelSpec, topology: Topology, dtype: torch.dtype, memory: MemoryChoice, seed: int, timer: Timer
     ) -> None:
-        max_tokens = max_tokens or spec.usual_max_tokens(topology.device.type)
-        self._topology, self._world, self._max_tokens, self._timer = topology, topology.world, max_tokens, timer
+        self._topology, self._world, self._timer = topology, topology.world, timer
+        self._guard = MemoryGuard(topology)
         init = WeightInit(spec, seed)
         self._world.barrier()  # a node may download for hours, and NCCL would wait for it only ten minutes
         with megatron_on_cpu.building(topology.device):
             self.stage = Stage(spec, topology, dtype)
-            self.optimizer = Optimizer(self.stage, timer)
+            self.optimizer = Optimizer(self.stage, timer, self._guard.before_reduction)
         if spec.trained and not any(self._world.gather(bool(self.optimizer.shards))):
             raise UserError("nothing is left to train: raise model.num_layers_unfrozen")
         self.state = State(self.stage, self.optimizer)
         self.state.begin(init.fill)
-        self._schedule = Schedule(self.stage, self.optimizer.model, max_tokens, timer)
-        self._sampler = MegatronSampler(self.stage, max_tokens, self.optimizer.gradient_buffers)
+        self._schedule = Schedule(self.stage, self.optimizer.model, memory, timer)
+        self._sampler = MegatronSampler(self.stage, memory.max_tokens, self.optimizer.gradient_buffers)
         self.decode_steps = 0
         teacher = spec.teacher_spec
-        self._teacher = teacher and MegatronPolicy(teacher, topology, dtype, max_tokens, seed, timer)
-        copy = self.stage.kernels.offloaded if spec.model.offload_reference else torch.clone
+        self._teacher = MegatronPolicy(teacher, topology, dtype, memory, seed, timer) if teacher else None
+        copy = self.stage.kernels.offloaded if memory.offload_reference else torch.clone
         self._reference = [copy(shard.values) for shard in self.optimizer.shards] if spec.reference else None
+
+    @property
+    def updates(self) -> int:
+        return self.optimizer.updates
 
     def load(self, files: TensorFiles, prefix: str) -> None:
         """Take every weight that `files` has under `prefix`, and no optimizer state."""
@@ -104,16 +109,24 @@ class MegatronPolicy:
         return whole
 
     def update(self, batch: Batch, loss: Loss, lr: float, head_lr: float | None = None) -> dict[str, float]:
-        with self._timer("backward"), torch.enable_grad():
+        def forward_and_backward() -> tuple[packing.Plan, dict[str, Tensor]]:
             self.optimizer.zero()
             plan, scheduled = self._schedule.plan(batch)
-            terms = self._losses(batch, scheduled, loss)
+            return plan, self._losses(batch, scheduled, loss)
+
+        with self._timer("backward"), torch.enable_grad():
+            while not (done := self._guard.attempt(forward_and_backward)):
+                longest = max(episode.packed_length for episode in batch.episodes)
+                memory = leaner(self._schedule.memory, longest, len(self.stage.span))
+                for policy in filter(None, (self, self._teacher)):
+                    policy._schedule.change_memory(memory)
+        plan, terms = done
         with self._timer("optimizer"):
             metrics = self._sum_over_ranks(terms | {"grad_norm": self.optimizer.squared_norm()})
             metrics["grad_norm"] = math.sqrt(metrics["grad_norm"])
             if math.isfinite(metrics["loss"] + metrics["grad_norm"]):
                 self.optimizer.step(lr, lr if head_lr is None else head_lr, metrics["grad_norm"])
-        return metrics | packing.metrics(batch.episodes, plan, self._max_tokens)
+        return metrics | packing.metrics(batch.episodes, plan, self._schedule.memory.max_tokens)
 
     @torch.no_grad()
     def evaluate(self, batch: Batch, loss: Loss) -> dict[str, float]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nemo_rl.engine.model.stage import MicroBatch, Stage
 from nemo_rl.engine.train import packing
+from nemo_rl.models.spec import MemoryChoice
 from nemo_rl.types.batch import Batch
 from nemo_rl.types.context import Timer
 from nemo_rl.types.episode import Episode
@@ -28,11 +29,16 @@ _FILLER = Episode.of([0], [0])
 
 
 class Schedule:
-    def __init__(self, stage: Stage, wrapped: Any, max_tokens: int, timer: Timer) -> None:
+    def __init__(self, stage: Stage, wrapped: Any, memory: MemoryChoice, timer: Timer) -> None:
         """`wrapped` is the stage in Megatron's data-parallel wrapper."""
-        self._stage, self._wrapped, self._max_tokens, self._timer = stage, wrapped, max_tokens, timer
+        self._stage, self._wrapped, self.memory, self._timer = stage, wrapped, memory, timer
         self._topology = stage.topology
         self._reused: dict[tuple[Episode, ...], tuple[packing.Plan, list[Scheduled]]] | None = None
+
+    def change_memory(self, memory: MemoryChoice) -> None:
+        self.memory = memory
+        if self._reused:
+            self._reused.clear()
 
     @contextmanager
     def reusing(self) -> Iterator[None]:
@@ -47,7 +53,7 @@ class Schedule:
         key, replicas = tuple(batch.episodes), self._topology.data
         if self._reused and key in self._reused:
             return self._reused[key]
-        plan = packing.plan(batch.episodes, self._max_tokens, replicas.size, self._topology.pipeline.size)
+        plan = packing.plan(batch.episodes, self.memory.max_tokens, replicas.size, self._topology.pipeline.size)
         own = [Scheduled(rows, self._pack([batch.episodes[row] for row in rows])) for rows in plan[replicas.rank]]
         if self._reused is not None:
             self._reused[key] = plan, own
@@ -63,6 +69,7 @@ class Schedule:
             attend=self._stage.attention_over(packed),
             logit_indices=upload(logit_indices),
             labels=upload(np.concatenate([episode.labels for episode in episodes])),
+            recomputed_layers=self.memory.recomputed_layers,
             reused=self._reused is not None,
         )
 
