@@ -3,16 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 import steps
-from workloads import ROLLOUTS, TRAINING
-
-if TYPE_CHECKING:
-    from sections import Bench
+from workloads import ROLLOUTS, TRAINING, Bench
 
 
-def rollouts(bench: "Bench") -> Iterator[dict]:
+def rollouts(bench: Bench) -> Iterator[dict]:
     """From text to text. Each side draws its own lengths from the same distribution."""
     for number, (name, work) in enumerate(ROLLOUTS.items() if bench.device == "cuda" or bench.smoke else ()):
         job = bench.job(f"rollouts-{number}", work)
@@ -25,7 +21,7 @@ def rollouts(bench: "Bench") -> Iterator[dict]:
         yield row
 
 
-def training(bench: "Bench") -> Iterator[dict]:
+def training(bench: Bench) -> Iterator[dict]:
     for number, (name, work) in enumerate(TRAINING.items() if bench.device == "cuda" or bench.smoke else ()):
         step = steps.measure(bench.job(f"training-{number}", work), "ours")
         rate = step["gflop"] / 1e3 / step["seconds"]

@@ -33,9 +33,9 @@ import steps
 import torch
 from floor import product_rate
 from processes import Failed
-from sections import SECTIONS, Bench
+from sections import SECTIONS
 from transformers.utils import logging
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Bench
 
 
 def _options() -> argparse.Namespace:

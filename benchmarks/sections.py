@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import preparing
@@ -14,19 +14,9 @@ import reference
 import steps
 from processes import OURS, Failed, environment, script, settings, watch
 from shapes import text
-from workloads import Job, Workload, append_rows, spread, step_rows
+from workloads import Bench, Job, Workload, append_rows, spread, step_rows
 
 OPTIMALITY = 0.95
-
-
-@dataclass(frozen=True)
-class Bench:
-    home: Path
-    device: str
-    smoke: bool
-
-    def job(self, name: str, work: Workload) -> Job:
-        return Job.prepare(work.smoke() if self.smoke else work, self.home / name, self.device)
 
 
 def _evaluate(job: Job, name: str, rows: list[dict], *overrides: str) -> dict:

@@ -185,3 +185,13 @@ class Job:
         append_rows(folder / "train.jsonl", [row for n in range(work.steps + 1) for row in step_rows(work, n + 1)])
         append_rows(folder / "eval.jsonl", [{"prompt": "w2.", "stage": 0, "scored": True}])
         return cls(work, folder, device)
+
+
+@dataclass(frozen=True)
+class Bench:
+    home: Path
+    device: str
+    smoke: bool
+
+    def job(self, name: str, work: Workload) -> Job:
+        return Job.prepare(work.smoke() if self.smoke else work, self.home / name, self.device)

@@ -59,8 +59,10 @@ def has_bf16() -> bool:
 
 def prepare_cuda(parallel: ParallelSettings) -> None:
     """Call it before anything starts CUDA. Megatron's overlap of matmuls with all-reduces counts on one queue."""
-    if parallel.tensor > 1 or parallel.is_open:
+    if parallel.tensor > 1 or (parallel.is_open and torch.cuda.device_count() > 1):
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+        # NCCL must not register the buffers of a CUDA graph while the allocator has expandable segments.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
 
 
 def configure_allocator() -> None:

@@ -79,7 +79,7 @@ class WinRate(Observer):
         if not (algorithm.run.steps or strategy.checkpoint):
             raise UserError("a win rate compares with a run's starting model, so evaluate checkpoint=RUN_FOLDER")
         self.judge.load(algorithm.run)
-        strategy.barrier()  # which waits for as long as a download takes
+        strategy.world.barrier()  # which waits for as long as a download takes
         about = [[row.prompt_ids.tolist() for row in start.prompted], algorithm.generation.evaluation.model_dump()]  # type: ignore[union-attr]
         key, path = hashlib.sha256(json.dumps(about).encode()).hexdigest(), strategy.folder.path / "baseline.json"
         stored: dict[str, Any] = strategy.world.from_first(

@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterator
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -14,14 +14,10 @@ from nemo_rl.errors import UserError
 from nemo_rl.models import budgets
 from nemo_rl.models.checkpoint import FORMAT, MODEL_FOLDER, STATE_FILE, Checkpoint, DamagedCheckpoint
 from nemo_rl.models.tensors import slice_key, write_tensors
-
-if TYPE_CHECKING:
-    from nemo_rl.run.strategy import MegatronStrategy
+from nemo_rl.run.open_run import OpenRun
 
 
-def save(
-    strategy: "MegatronStrategy", algorithm: Algorithm, step: int, run: dict[str, Any], metrics: dict[str, float]
-) -> None:
+def save(strategy: OpenRun, algorithm: Algorithm, step: int, run: dict[str, Any], metrics: dict[str, float]) -> None:
     """`run` is the run's id, identity and best step. `metrics` are the step's own, from before its evaluation."""
     folder, world, policies = strategy.folder, strategy.world, _engines(algorithm)
     path = folder.checkpoint(step)
@@ -87,7 +83,7 @@ def save(
     everywhere(publish if world.first else lambda: None)
 
 
-def amend(strategy: "MegatronStrategy", step: int, run: dict[str, Any]) -> None:
+def amend(strategy: OpenRun, step: int, run: dict[str, Any]) -> None:
     """On rank 0: note in a checkpoint that the evaluation after it found it the best."""
     folder = strategy.folder
     state = Checkpoint(folder.checkpoint(step)).state | {"run": run}
@@ -95,7 +91,7 @@ def amend(strategy: "MegatronStrategy", step: int, run: dict[str, Any]) -> None:
     folder.prune(strategy.run.keep, run["best"])
 
 
-def newest_whole(strategy: "MegatronStrategy") -> tuple[int, list[str]]:
+def newest_whole(strategy: OpenRun) -> tuple[int, list[str]]:
     """The step to resume from, or 0; and what is wrong with each newer checkpoint. The ranks share the reading."""
     folder, world, faults = strategy.folder, strategy.world, list[str]()
     for step in reversed(world.from_first(folder.steps)):
@@ -120,7 +116,7 @@ def restore(algorithm: Algorithm, checkpoint: Checkpoint) -> None:
     algorithm.memo.update({name: checkpoint.tensors.read(f"memo/{name}") for name in algorithm.memo})
 
 
-def load(strategy: "MegatronStrategy", algorithm: Algorithm, checkpoint: Checkpoint) -> None:
+def load(strategy: OpenRun, algorithm: Algorithm, checkpoint: Checkpoint) -> None:
     """The weights alone, for a policy that is not trained further."""
     strategy.world.from_first(lambda: checkpoint.check_base(algorithm.pretrained))
     for name, policy in _engines(algorithm).items():

@@ -1,7 +1,7 @@
 """Taking a run folder on rank 0: checking that it is new or this run's own, and making it ready for the next step."""
 
 import secrets
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -11,10 +11,8 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.run.datamodule import DataModule
 from nemo_rl.run.identity import check_same, contents, identity, resolved_settings
+from nemo_rl.run.open_run import OpenRun
 from nemo_rl.run.stored import record_as_own
-
-if TYPE_CHECKING:
-    from nemo_rl.run.strategy import MegatronStrategy
 
 
 class Claim(NamedTuple):
@@ -23,7 +21,7 @@ class Claim(NamedTuple):
     unevaluated: dict[str, float] | None = None  # the metrics of a step that was saved, and then not evaluated
 
 
-def claim(strategy: "MegatronStrategy", algorithm: Algorithm, data: DataModule, step: int, faults: list[str]) -> Claim:
+def claim(strategy: OpenRun, algorithm: Algorithm, data: DataModule, step: int, faults: list[str]) -> Claim:
     """`step` has the newest whole checkpoint, and `faults` says what is wrong with those after it."""
     folder, steps = strategy.folder, data.total_steps
     if not steps and (folder.metrics.exists() or folder.steps()):
@@ -49,10 +47,10 @@ def claim(strategy: "MegatronStrategy", algorithm: Algorithm, data: DataModule, 
     for fault in faults:
         console.say(f"warning: {fault}. It is set aside, and its steps are trained again.")
     start = f"resuming from step {step}" if step else "no checkpoint yet, so starting again" if stored else "new run"
-    layout = strategy.topology
+    tensor, pipeline = strategy.parallel.tensor, strategy.parallel.pipeline
     console.say(
         f"{type(algorithm).__name__} in {folder.path}: {'; '.join([start, *changes])}. {steps} steps on "
-        f"{data.statistics.size} rows; {layout.device.type}, {algorithm.trainer.precision}, "
-        f"tensor {layout.tensor.size} x pipeline {layout.pipeline.size} x data {layout.data.size}."
+        f"{data.statistics.size} rows; {strategy.root_device.type}, {algorithm.trainer.precision}, "
+        f"tensor {tensor} x pipeline {pipeline} x data {strategy.world.size // (tensor * pipeline)}."
     )
     return Claim(run, unevaluated=unevaluated)

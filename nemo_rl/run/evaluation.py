@@ -2,24 +2,20 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.data.rows import Row
 from nemo_rl.rollout.rollouts import Rollouts
 from nemo_rl.rollout.source import Scored
+from nemo_rl.run.open_run import OpenRun
 from nemo_rl.types.batch import Batch
-
-if TYPE_CHECKING:
-    from nemo_rl.run.strategy import MegatronStrategy
 
 
 class Evaluation:
     """Completions are drawn and scored once, for all who ask. `held_out` is the experience of the rows' own answers."""
 
-    def __init__(
-        self, strategy: "MegatronStrategy", algorithm: Algorithm, rows: Sequence[Row], held_out: Batch | None
-    ) -> None:
+    def __init__(self, strategy: OpenRun, algorithm: Algorithm, rows: Sequence[Row], held_out: Batch | None) -> None:
         self.strategy, self.algorithm, self._held_out = strategy, algorithm, held_out
         self.prompted = [row for row in rows if row.prompt is not None]
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from importlib.metadata import PackageNotFoundError, version
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.errors import UserError
@@ -12,12 +12,10 @@ from nemo_rl.models.adapter import adapter_digest
 from nemo_rl.run.callbacks import Observer
 from nemo_rl.run.datamodule import DataModule
 from nemo_rl.run.folder import RunFolder
+from nemo_rl.run.open_run import OpenRun
 from nemo_rl.run.settings import RunSettings
 from nemo_rl.run.stored import with_added_settings
 from nemo_rl.settings import flatten
-
-if TYPE_CHECKING:
-    from nemo_rl.run.strategy import MegatronStrategy
 
 _PACKAGES = ("nemo-rl-trainer", "torch", "megatron-core", "nemo_toolkit", "pytorch-lightning", "transformers")
 _CONTENTS = {
@@ -33,7 +31,7 @@ def _plain(values: Any) -> Any:
     return json.loads(json.dumps(values, default=lambda value: getattr(value, "__name__", type(value).__name__)))
 
 
-def resolved_settings(strategy: "MegatronStrategy", algorithm: Algorithm, data: DataModule) -> dict[str, Any]:
+def resolved_settings(strategy: OpenRun, algorithm: Algorithm, data: DataModule) -> dict[str, Any]:
     trainer, kind = algorithm.trainer, type(algorithm)
     return _plain(
         {

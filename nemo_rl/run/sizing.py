@@ -1,6 +1,6 @@
 """Fitting a run to its devices, from its real rows and before any weight is loaded."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.errors import UserError
@@ -10,9 +10,7 @@ from nemo_rl.models.spec import MemoryChoice
 from nemo_rl.planning import layouts
 from nemo_rl.planning.memory import Estimate, Layout
 from nemo_rl.run.datamodule import DataModule
-
-if TYPE_CHECKING:
-    from nemo_rl.run.strategy import MegatronStrategy
+from nemo_rl.run.open_run import OpenRun
 
 
 class Sizing(NamedTuple):
@@ -21,7 +19,7 @@ class Sizing(NamedTuple):
     remark: str
 
 
-def size_run(strategy: "MegatronStrategy", algorithm: Algorithm, data: DataModule) -> Sizing:
+def size_run(strategy: OpenRun, algorithm: Algorithm, data: DataModule) -> Sizing:
     """On rank 0. Refuses a run that cannot fit."""
     trainer, parallel, kind = algorithm.trainer, strategy.parallel, strategy.root_device.type
     devices = Machine(

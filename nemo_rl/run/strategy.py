@@ -306,7 +306,7 @@ class _Launch(_Launcher):
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer | None = None, **kwargs: Any) -> Any:
         assert trainer
         module: Any = args[0]
-        supervisor = Supervisor.attach(trainer, module)
+        supervisor = Supervisor.attach(self._strategy, trainer, module)
         # A job that is running already took its settings from the stored run when it was made.
         stored = None if self._strategy.is_running else StoredRun.to_resume(self._strategy.run.dir)
         if stored and stored.algorithm == type(module).__name__:

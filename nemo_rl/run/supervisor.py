@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -29,18 +29,16 @@ from nemo_rl.run.datamodule import DataModule
 from nemo_rl.run.evaluation import Evaluation
 from nemo_rl.run.identity import remedies
 from nemo_rl.run.loggers import make_loggers
+from nemo_rl.run.open_run import OpenRun
 from nemo_rl.run.progress import ProgressLog
 from nemo_rl.run.sizing import size_run
 from nemo_rl.settings import suggest
 
-if TYPE_CHECKING:
-    from nemo_rl.run.strategy import MegatronStrategy
-
 
 class Supervisor(Callback):
-    def __init__(self, trainer: Trainer, algorithm: Algorithm, max_seconds: float | None) -> None:
+    def __init__(self, strategy: OpenRun, trainer: Trainer, algorithm: Algorithm, max_seconds: float | None) -> None:
         self._trainer, self._algorithm, self._max_seconds = trainer, algorithm, max_seconds
-        self._strategy = cast("MegatronStrategy", trainer.strategy)
+        self._strategy = strategy
         self._saved, self._saved_at, self._tried = 0, time.monotonic(), 0  # steps: the last saved, and the last tried
         self._run: dict[str, Any] = {}  # its id, identity and best step, once the folder is ours
         self._metrics: dict[str, float] = {}  # of the last step, without those of its evaluation
@@ -48,7 +46,7 @@ class Supervisor(Callback):
         self._failure = threading.Lock()
 
     @classmethod
-    def attach(cls, trainer: Any, module: LightningModule) -> Self:
+    def attach(cls, strategy: OpenRun, trainer: Any, module: LightningModule) -> Self:
         """Take the place of Lightning's checkpoints, progress bar, timer and signal handlers."""
         if not isinstance(module, Algorithm) or trainer.state.fn != "fit":
             raise UserError("MegatronStrategy can only fit a nemo_rl.Algorithm")
@@ -61,7 +59,7 @@ class Supervisor(Callback):
         others = [callback for callback in trainer.callbacks if not isinstance(callback, replaced)]
         if not any(isinstance(callback, LogCompletions) for callback in others):
             others.insert(0, LogCompletions())
-        trainer.callbacks = [supervisor := cls(trainer, module, limits[0] if limits else None), *others]
+        trainer.callbacks = [supervisor := cls(strategy, trainer, module, limits[0] if limits else None), *others]
         # Its SIGTERM handler starts a collective, which hangs ranks that are in another.
         trainer._signal_connector.register_signal_handlers = lambda: None
         return supervisor
@@ -73,9 +71,9 @@ class Supervisor(Callback):
         try:
             yield
         except Exception as error:
-            if self._strategy.world_size == 1 or isinstance(error, SharedError):
+            if self._strategy.world.size == 1 or isinstance(error, SharedError):
                 self._rescue()
-            if self._strategy.world_size == 1:  # otherwise that is done when the ranks have agreed on the first cause
+            if self._strategy.world.size == 1:  # otherwise that is done when the ranks have agreed on the first cause
                 errors.record_failure(errors.explain(error))
                 errors.recorders.clear()
             raise
@@ -87,7 +85,7 @@ class Supervisor(Callback):
         with suppress(Exception):  # the first cause is the one to show
             self._save()
             console.say(f"Saved step {self._saved} before stopping.")
-            self._strategy.barrier()
+            self._strategy.world.barrier()
 
     def _record_failure(self, cause: str) -> None:
         if self._run and console.is_rank_zero() and self._failure.acquire(blocking=False):
@@ -160,7 +158,7 @@ class Supervisor(Callback):
 
     def _seed_globals(self, step: int, evaluating: bool = False) -> None:
         """So that a reward function which uses a global generator draws the same after a resume."""
-        key = [self._strategy.run.seed, step, self._strategy.global_rank, int(evaluating)]
+        key = [self._strategy.run.seed, step, self._strategy.world.rank, int(evaluating)]
         seed = int(np.random.SeedSequence(key).generate_state(1)[0])
         random.seed(seed)
         np.random.seed(seed)
