@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-_SCRIPT = "import cluster, json, pathlib; print(json.dumps(cluster.measure(512, 8192, 800, pathlib.Path('model'))))"
+_SCRIPT = "import cluster, json, pathlib; print(json.dumps(cluster.measure(512, 8192, 2000, pathlib.Path('model'))))"
 
 
 def test_a_rank_decodes_only_its_own_group_and_receives_each_token_once(tmp_path):

@@ -26,21 +26,24 @@ from nemo_rl.types.sampler import Sampling
 
 
 class KeepGradients(Callback):
-    """Saves those of each update, before an evaluation's KV cache takes their memory."""
+    """Keeps those of the last update, before an evaluation's KV cache takes their memory."""
 
     def on_train_start(self, trainer, algorithm):
+        self.grads = {}
         after_updates = algorithm.after_updates
-        algorithm.after_updates = lambda: (self.save(trainer, algorithm), after_updates())
+        algorithm.after_updates = lambda: (self.keep(algorithm), after_updates())
 
-    def save(self, trainer, algorithm):
-        grads = {
+    def keep(self, algorithm):
+        self.grads = {
             slice_key(piece): piece.view.cpu().contiguous().clone()
             for name, policy in algorithm.policies.items()
             for shard in policy.optimizer.shards
             if shard.unique and shard.master.grad is not None
             for piece in policy.state.slices(shard.weight, shard.master.grad, shard.first, f"{name}/")
         }
-        save_file(grads, trainer.strategy.folder.path / f"grads_{trainer.global_rank}.safetensors")
+
+    def on_train_end(self, trainer, algorithm):
+        save_file(self.grads, trainer.strategy.folder.path / f"grads_{trainer.global_rank}.safetensors")
 
 
 class Preempt(Callback):

@@ -18,7 +18,7 @@ from lightning_fabric.plugins.environments.lightning import find_free_network_po
         ("raise", "1", "the reward function reward raised ZeroDivisionError"),
         ("hang", "1", "the reward function reward took more than reward.timeout=2"),
         ("die", "1", "rank 1 died"),
-        ("memory", "0", "lower batch.max_tokens"),
+        ("memory", "0", "out of memory on an episode"),
     ],
 )
 def test_a_failure_ends_every_rank_and_shows_its_cause_once(fault, rank, cause, models, tmp_path):
