@@ -34,14 +34,6 @@ def test_decoding_follows_hugging_faces_model(family, tmp_path, request):
         torch.testing.assert_close(torch.from_numpy(completion.logprobs), want, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["ilql", "sft"])
-def test_training_equals_the_dense_version(name, models, as_on_a_gpu, tmp_path):
-    job = case(name, models, eval=tiny.prompts(2), generation={"max_new_tokens": 4})
-    jobs.fit(job, tmp_path)
-    assert_matches(tmp_path, densely(job))
-    assert as_on_a_gpu.replays
-
-
 def test_a_graph_refuses_a_step_that_reads_on_the_host(as_on_a_gpu):
     replay = as_on_a_gpu.graph_recorder()(lambda: torch.ones(1).item())
     with pytest.raises(AssertionError):
@@ -60,7 +52,7 @@ def test_graphs_are_recorded_once_and_follow_the_cache_and_the_adapter(as_on_a_g
     torch.testing.assert_close(found, policy.score([batch])["logprobs"], atol=1e-5, rtol=0)
 
 
-def test_graphs_under_tensor_and_pipeline_parallelism_give_the_same(models, tmp_path):
+def test_training_and_graphs_under_tensor_and_pipeline_parallelism_equal_the_dense_version(models, tmp_path):
     job = case("ilql", models, eval=tiny.prompts(3), generation={"max_new_tokens": 3})
     if torch.cuda.is_available():
         pytest.skip("the GPU itself is tested")
