@@ -20,18 +20,13 @@ class Scheduler:
     """
 
     def __init__(self, runner: ModelRunner, stage: Stage, blocks: int, prefill_tokens: int, sampling: Sampling) -> None:
-        self._runner, self._pool, self._prefill_tokens, self._sampling = (
-            runner,
-            BlockPool(blocks),
-            prefill_tokens,
-            sampling,
-        )
+        self._runner, self._pool = runner, BlockPool(blocks)
+        self._prefill_tokens, self._sampling = prefill_tokens, sampling
         self._stages = stage.topology.pipeline.size
-        # A pipeline keeps one pass in each stage. Without one, the same rows can be queued for several.
-        alone = self._stages == 1
-        self._burst, self._depth = (
-            (stage.kernels.decode_burst, stage.kernels.queued_bursts) if alone else (1, self._stages)
-        )
+        if self._stages == 1:  # the same rows can be queued for several passes
+            self._burst, self._depth = stage.kernels.decode_burst, stage.kernels.queued_bursts
+        else:  # a pipeline keeps one pass in each stage
+            self._burst, self._depth = 1, self._stages
         self._waiting: deque[Generation] = deque()
         self._running: dict[Generation, None] = {}  # in the order in which they were admitted
         self._queued: deque[tuple[list[Generation], Pending]] = deque()
@@ -72,13 +67,9 @@ class Scheduler:
     def _decode(self) -> bool:
         """Queue passes over the running rows. False if there are none, or if queued passes may free blocks first."""
         while True:
-            limit = self._sampling.max_new_tokens
-            rows = [
-                x for x in self._running if len(x.tokens) + x.queued < limit and not (x.queued and self._stages > 1)
-            ]
-            if not (rows := rows[: -(-len(self._running) // self._stages)]):
+            if not (rows := self._decodable_rows()):
                 return False
-            passes = min(self._burst, limit - max(len(row.tokens) + row.queued for row in rows))
+            passes = min(self._burst, *map(self._tokens_left, rows))
             needs = [blocks_for(row.length + passes - 1) - len(row.blocks) for row in rows]
             if sum(needs) <= self._pool.free:
                 break
@@ -94,6 +85,14 @@ class Scheduler:
         self._runner.add_blocks(entries)
         self._queue(rows, self._runner.decode(rows, passes), passes)
         return True
+
+    def _decodable_rows(self) -> list[Generation]:
+        """In a pipeline a row is in one pass at a time, and a pass takes one stage's part of the rows."""
+        rows = [row for row in self._running if self._tokens_left(row) and not (row.queued and self._stages > 1)]
+        return rows[: -(-len(self._running) // self._stages)]
+
+    def _tokens_left(self, row: Generation) -> int:
+        return self._sampling.max_new_tokens - len(row.tokens) - row.queued
 
     def _queue(self, rows: list[Generation], pending: Pending, passes: int) -> None:
         for row in rows:
