@@ -10,7 +10,7 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -30,7 +30,7 @@ from nemo_rl.engine.train.policy import MegatronPolicy
 from nemo_rl.models.spec import MemoryChoice, ModelSpec
 from nemo_rl.run.stopwatch import Stopwatch
 from nemo_rl.types.context import RunContext
-from nemo_rl.types.sampler import Completion, Request, Sampling
+from nemo_rl.types.sampler import Completion, Request
 
 TENSOR, PIPELINE, GROUP, PROMPT, LONGEST = 8, 4, 16, 1000, 32768
 
@@ -83,7 +83,7 @@ class World:
             elif tensor.dtype == torch.int32:
                 np.concatenate([self.ids[:size] for size in sizes], out=tensor.numpy())
             else:
-                tensor.zero_()
+                tensor.fill_(1)
         return SimpleNamespace(wait=lambda: None)
 
     def rows(self) -> list[Row]:
@@ -92,9 +92,21 @@ class World:
         self.received["objects"] += len(payload)
         return pickle.loads(payload)
 
-    def completions(self, requests: list[Request], _: Sampling) -> Iterator[tuple[Request, Completion]]:
-        for request, length in zip(requests, self.lengths[self.requests_of(self.rank)], strict=True):
-            yield request, Completion(self.ids[:length].copy(), np.full(length, -1, np.float32), "eos")
+    @contextmanager
+    def sampler(self, *_: Any) -> Iterator[Any]:
+        """Every request is finished as soon as it is made."""
+        lengths, done = iter(self.lengths[self.requests_of(self.rank)]), list[tuple[int, Completion]]()
+
+        def submit(request: Request) -> None:
+            length = next(lengths)
+            done.append((request.episode, Completion(self.ids[:length].copy(), np.full(length, -1, np.float32), "eos")))
+            sampler.busy = True
+
+        def advance() -> list[tuple[int, Completion]]:
+            sampler.busy = False
+            return done
+
+        yield (sampler := SimpleNamespace(busy=False, passes=0, submit=submit, advance=advance, release=lambda _: None))
 
     @property
     def payload_bytes(self) -> int:
@@ -107,10 +119,12 @@ class World:
         new_group = dist.new_group
         stand_ins = {
             "torch.distributed.new_group": lambda ranks=None, **_: new_group(ranks),
-            "torch.distributed.new_subgroups_by_enumeration": lambda groups, **_: [new_group(groups[0])],
+            "torch.distributed.new_subgroups_by_enumeration": lambda groups, *_: [
+                new_group(next(x for x in groups if self.rank in x))
+            ],
             "torch.distributed.all_gather_object": self.all_gather_object,
             "torch.distributed.broadcast": self.broadcast,
-            "nemo_rl.engine.generate.sampler.MegatronSampler.run": self.completions,
+            "nemo_rl.engine.generate.sampler.Decoder.open": self.sampler,
             "nemo_rl.engine.train.schedule.get_forward_backward_func": lambda: _schedule_with_no_model,
         }
         for name, stand_in in stand_ins.items():

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
-from nemo_rl.cli.config import ALGORITHMS, Config, algorithm_class
+from nemo_rl.algorithms.settings import ALGORITHMS
+from nemo_rl.cli.config import Config, algorithm_class
 from nemo_rl.settings import Settings, flatten, merge
 
 
@@ -21,7 +22,7 @@ def _meaning(kind: type, name: str) -> str:
     for base in (base for base in kind.__mro__ if issubclass(base, Settings)):
         for field, below in pairwise(ast.parse(inspect.getsource(base)).body[0].body):
             if isinstance(field, ast.AnnAssign) and field.target.id == name and isinstance(below, ast.Expr):
-                return below.value.value.removesuffix(".")
+                return " ".join(below.value.value.split()).removesuffix(".")
     raise LookupError(f"{kind.__name__}.{name} needs a string under it that says what it means")
 
 
@@ -62,7 +63,7 @@ def table(names: list[str]) -> str:
 
 
 def filled(page: Path) -> str:
-    pattern = r"(<!-- settings: ([a-z ]+) -->\n).*?(<!-- end -->)"
+    pattern = r"(<!-- settings: ([a-z_ ]+) -->\n).*?(<!-- end -->)"
     return re.sub(pattern, lambda m: f"{m[1]}\n{table(m[2].split())}\n{m[3]}", page.read_text(), flags=re.S)
 
 

@@ -28,6 +28,15 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Location = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 
 
+def _name_or_function(value: Any) -> Any:
+    if not (value is None or isinstance(value, str) or callable(value)):
+        raise ValueError("should be file.py:name, or a function")
+    return value
+
+
+NamedFunction = Annotated[Any, BeforeValidator(_name_or_function)]
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
@@ -100,8 +109,11 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def locate(target: str, key: str) -> Any:
-    """The Python object that a setting names as `file.py:name`, `module:name` or `module.name`."""
+def locate(target: str, key: str, several: bool = False) -> Any:
+    """The function or class that a setting names as `file.py:name`, `module:name` or `module.name`.
+
+    With `several` it may be a list of them.
+    """
     home, _, name = target.rpartition(":" if ":" in target else ".")
     if not home or name == "py":
         raise UserError(f"{key}={target}: write it as file.py:name or module:name")
@@ -109,9 +121,10 @@ def locate(target: str, key: str) -> Any:
         module = _import_file(Path(home).resolve()) if home.endswith(".py") else import_module(home)
     except Exception as error:
         raise UserError(f"{key}={target}: cannot import {home}: {type(error).__name__}: {error}") from error
-    if not callable(getattr(module, name, None)):
+    found = getattr(module, name, None)
+    if not (found is not None and all(map(callable, listed(found) if several else [found]))):
         raise UserError(f"{key}={target}: {home} defines no function or class named {name}")
-    return getattr(module, name)
+    return found
 
 
 def _import_file(path: Path) -> Any:

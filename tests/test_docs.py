@@ -16,7 +16,8 @@ import tiny
 
 import nemo_rl
 from nemo_rl import cli
-from nemo_rl.cli.config import ALGORITHMS, Config
+from nemo_rl.algorithms.settings import ALGORITHMS
+from nemo_rl.cli.config import Config
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -32,9 +32,14 @@ from nemo_rl.models.optim import OptimSettings
 from nemo_rl.models.pretrained import PretrainedModel
 from nemo_rl.models.settings import ModelSettings
 from nemo_rl.models.spec import Head, ModelSpec
+from nemo_rl.rollout.agent.dialect import Dialect
+from nemo_rl.rollout.agent.toolbox import Toolbox
+from nemo_rl.rollout.agent.turns import Agent
+from nemo_rl.rollout.backlog import Backlog
 from nemo_rl.rollout.experience import make_experience
+from nemo_rl.rollout.log import RolloutLog
 from nemo_rl.rollout.rewards.manager import RewardManager, RewardSettings
-from nemo_rl.rollout.settings import DecodingSettings, GenerationSettings
+from nemo_rl.rollout.settings import DecodingSettings, GenerationSettings, RolloutSettings
 from nemo_rl.rollout.source import RolloutSource
 from nemo_rl.settings import Settings, flatten, merge
 from nemo_rl.types.batch import Batch
@@ -79,6 +84,7 @@ class Algorithm(LightningModule):
         reward: Group | RewardSettings | None = None,
         optim: Group | OptimSettings | None = None,
         generation: Group | GenerationSettings | None = None,
+        rollout: Group | RolloutSettings | None = None,
         **settings: Any,
     ) -> None:
         super().__init__()
@@ -88,6 +94,7 @@ class Algorithm(LightningModule):
             "model": model if isinstance(model, Mapping | ModelSettings) else {"path": model},
             "optim": optim or {},
             "generation": generation or {},
+            "rollout": rollout or {},
             "reward": dict(reward or {}) | functions if functions else reward or {},
             "algorithm": settings,
         }
@@ -96,7 +103,8 @@ class Algorithm(LightningModule):
         self.memo: dict[str, Tensor] = {}  # host tensors that it keeps too, the same on every rank
         self.metrics: dict[str, float] = {}  # of the step in progress
         self.latest_episodes: Sequence[Episode] = ()  # a few of those that it was last trained on
-        self._state_before_step: dict[str, Any] | None = None  # while a step is in progress
+        self.rollout_log: RolloutLog | None = None  # of the last step, if it was scored
+        self._state_before_step: tuple[dict[str, Any], Backlog] | None = None  # while a step is in progress
         self._changed_weights = False  # whether that step may have
         self._date: datetime.date | None = None
         self._run: RunContext | None = None
@@ -117,7 +125,9 @@ class Algorithm(LightningModule):
         self.pretrained = PretrainedModel(model.path, model.chat_template, unsteered=self.steer is not None)
         exported = {name: x for name, x in self.pretrained.head_settings.items() if name in self.head_settings}
         self.settings: Any = self.Settings.parse(exported | dict(groups["algorithm"]), "algorithm")
-        self.reward_manager = RewardManager(self.reward)
+        self.rollout = RolloutSettings.parse(groups["rollout"], "rollout")
+        self.toolbox = Toolbox(self.rollout)
+        self.reward_manager = RewardManager(self.reward, self.toolbox)
         self.generation = self._generation.within(self.pretrained.architecture.context)
         vars(self).pop("encoder", None)
 
@@ -149,6 +159,10 @@ class Algorithm(LightningModule):
 
     def check_training(self) -> None:
         """Refuse settings that can evaluate but not train."""
+        if self.rollout.max_staleness and self.answers:
+            raise UserError(
+                f"rollout.max_staleness is for algorithms that learn from rewards, not {type(self).__name__}"
+            )
 
     def check_learned(self) -> None:
         """At the end of a run, say so if it had nothing to learn from."""
@@ -169,13 +183,21 @@ class Algorithm(LightningModule):
 
     def reader(self) -> Reader:
         """For the training rows."""
-        return Reader(self.encoder, self.samples, self.answers, max_new_tokens=self.generation.max_new_tokens)
+        longest = self.generation.max_new_tokens
+        return replace(self.prompt_reader(), prompts=self.samples, answers=self.answers, max_new_tokens=longest)
+
+    def prompt_reader(self, **options: Any) -> Reader:
+        if self.toolbox:
+            Dialect(self.encoder, self.toolbox.schemas).check()
+        return Reader(self.encoder, prompts=True, interaction=self.toolbox.interaction, **options)
 
     def identity(self) -> dict[str, Any]:
         """Its settings that a resume may not change."""
         values = flatten(self.settings.model_dump(exclude=set(self.decoding_settings)), "algorithm.")
         if self.samples:
             values |= flatten(self.generation.model_dump(exclude={"eval", "max_cache_tokens"}), "generation.")
+            limits = {"max_staleness", *(("max_turns", "max_result_characters") if self.toolbox else ())}
+            values |= flatten(self.rollout.model_dump(include=limits), "rollout.")
         return values
 
     def contents(self) -> dict[str, Any]:
@@ -261,22 +283,28 @@ class Algorithm(LightningModule):
             self.policies[name] = self.run.build_policy(replace(spec, trained=self.run.steps > 0))
         self.reward_manager.load(self.run)
         self.run.ranks.barrier()  # which waits for as long as a reward model's download takes
-        self.rollouts = RolloutSource(self.run, self.policy, self.encoder, self.reward_manager)
+        agent = Agent(self.toolbox, self.rollout, self.encoder, self.context_length) if self.toolbox else None
+        self.rollouts = RolloutSource(self.run, self.data, self.policy, self.encoder, self.reward_manager, agent)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return _Step()
 
     def training_step(self, rows: Sequence[Row]) -> dict[str, Any]:
         optimizer: Any = self.optimizers()
-        self._state_before_step = copy.deepcopy(self.state)
+        self._state_before_step = copy.deepcopy(self.state), self.rollouts.backlog
         metrics = optimizer.step(closure=lambda: self._run_step(rows))
         self._state_before_step, self._changed_weights = None, False
         return metrics
 
+    def take_rollout_log(self) -> RolloutLog | None:
+        """It holds the step's rollouts and their environments, which are freed with it."""
+        log, self.rollout_log = self.rollout_log, None
+        return log
+
     def abandon_step(self) -> bool:
         """After a failure: go back to the end of the last step. False if the weights may have changed since."""
-        if not self._changed_weights:
-            self.state = self._state_before_step or self.state
+        if self._state_before_step and not self._changed_weights:
+            self.state, self.rollouts.backlog = self._state_before_step
         return not self._changed_weights
 
     def _run_step(self, rows: Sequence[Row]) -> dict[str, float]:
@@ -284,7 +312,8 @@ class Algorithm(LightningModule):
         self.metrics = {"train/lr": lr}
         episodes = self.collect(rows)
         self.metrics |= {"train/episodes": len(episodes), "train/tokens": sum(len(e.tokens) for e in episodes)}
-        self.latest_episodes, self._changed_weights = episodes[:_KEPT_EPISODES] or self.latest_episodes, True
+        latest = [replace(episode, skipped=False) for episode in episodes[:_KEPT_EPISODES]]
+        self.latest_episodes, self._changed_weights = latest or self.latest_episodes, True
         updates = self.policy.updates
         try:
             results = self._learn(episodes, lr) if episodes else []
@@ -317,13 +346,16 @@ class Algorithm(LightningModule):
         with ExitStack() as stack:
             for policy in self.policies.values() if not self.answers else ():
                 stack.enter_context(policy.reusing())
-            parts = self.prepare(self.experience(episodes)).split(minibatches)
+            batch = self.prepare(self.experience(episodes))
+            if self.rollout_log:
+                self.rollout_log.note_advantages(batch)
+            parts = batch.split(minibatches)
             return [self.update(parts[n], lr) for _ in range(epochs) for n in random.permutation(len(parts))]
 
     def generate(self, prompts: Sequence[str | Chat], **generation: Any) -> list[str]:
         """Completions of the trained policy, with any `generation.*` settings changed. Call it on every rank."""
         settings = DecodingSettings.parse(self.generation.evaluation.model_dump() | generation, "generation")
-        rows = Reader(self.encoder, prompts=True, settings=self.data.settings).all(numbered(prompts, "prompts"))
+        rows = self.prompt_reader(settings=self.data.settings).all(numbered(prompts, "prompts"))
         return [sample.output for sample in self.rollouts.for_evaluation(rows, settings, self.steer).samples]
 
     def head_width(self) -> int:

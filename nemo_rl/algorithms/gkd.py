@@ -67,10 +67,10 @@ class GKD(Algorithm):
         self.metrics["train/student_replies"] = float(own)
         if not own:
             return super().collect(rows)
-        rollouts = self.rollouts.for_step(self.step, rows, self.generation)
+        rollouts = self.rollouts.unscored(self.step, rows, self.generation)
         self.metrics |= {f"rollout/{name}": value for name, value in rollouts.statistics().items()}
-        self.metrics["rollout/decode_steps"] = self.policy.decode_steps
-        return [episode for (episode,) in rollouts.groups([None] * len(rows))]
+        self.metrics["rollout/decode_steps"] = self.rollouts.decode_steps
+        return [episode for (episode,) in rollouts.episodes([None] * len(rows))]
 
     def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
         return batch.token_mean(output["divergence"]), {}

@@ -2,9 +2,11 @@
 
     r     = -kl_weight (log pi_old - log pi_ref), plus on the last token the reward, less the mean of all so far
     A     = whitened generalised advantage estimates of r; R = A + V_old before whitening
-    loss  = -min(ratio A, clip(ratio) A) + value_weight / 2 * max((V - R)^2, (clip(V) - R)^2)
+    loss  = -w min(ratio A, clip(ratio) A) + value_weight / 2 * max((V - R)^2, (clip(V) - R)^2)
 
-A completion that is truncated at the length limit ends its episode like any other.
+Here w is the truncated importance ratio of the old policy over the sampler. Returns run over the sampled tokens, and
+pass over what a tool wrote between them. A completion that is truncated at the length limit
+ends its episode like any other.
 """
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.algorithms.base import Group
-from nemo_rl.algorithms.online import OnlineAlgorithm, clipped_objective
+from nemo_rl.algorithms.online import OnlineAlgorithm, clipped, ratio
 from nemo_rl.algorithms.settings import PPOSettings
 from nemo_rl.models.spec import Head, ModelSpec
 from nemo_rl.types.batch import Batch
@@ -80,7 +82,9 @@ class PPO(OnlineAlgorithm):
         return state["reward_mean"], (state["reward_m2"] / state["reward_count"]) ** 0.5 or 1.0
 
     def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
-        metrics = clipped_objective(batch, output, self.settings.clip)
+        clip = self.settings.clip
+        losses, held = clipped(ratio(batch, output), self.corrected_advantages(batch), clip, clip)
+        metrics = {"policy_loss": batch.token_mean(losses), "clip_share": batch.token_mean(held)}
         loss = metrics["policy_loss"]
         if self.settings.entropy_weight:
             loss = loss - self.settings.entropy_weight * batch.token_mean(output["entropy"])

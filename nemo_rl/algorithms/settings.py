@@ -115,11 +115,19 @@ class OnlineSettings(Settings):
     """Passes over the minibatches."""
 
 
-class PPOSettings(OnlineSettings):
+class PolicyGradientSettings(OnlineSettings):
+    clip: PositiveFloat = 0.2
+    """How far the ratio of a token's new probability to its old one may move from 1 before it is clipped."""
+    importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    """The cap on a token's importance weight, its probability in training over that in sampling.
+
+    `null` weights none.
+    """
+
+
+class PPOSettings(PolicyGradientSettings):
     minibatches: PositiveInt = 4
     epochs: PositiveInt = 4
-    clip: PositiveFloat = 0.2
-    """Of the probability ratio, around 1."""
     value_clip: PositiveFloat = 0.2
     """Of a value, around the old one."""
     value_weight: NonNegativeFloat = 1.0
@@ -152,12 +160,45 @@ class PPOSettings(OnlineSettings):
     """The value head's learning rate. `auto` is `optim.lr`, and at least 3e-5. `null` is `optim.lr`."""
 
 
-class GRPOSettings(OnlineSettings):
+class GRPOSettings(PolicyGradientSettings):
     group_size: Annotated[int, Field(ge=2)] = 8
-    clip: PositiveFloat = 0.2
-    """Of the probability ratio, around 1."""
+    clip_high: PositiveFloat | None = None
+    """How far the probability ratio may rise above 1 before it is clipped. `null` is `algorithm.clip`."""
     kl_weight: NonNegativeFloat = 0.0
-    """Of the KL term of the loss. 0 builds no reference."""
+    """The weight of the KL from the starting model in the loss. At 0, no reference model is kept or run."""
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    """What advantages are divided by: the standard deviation of the `group`'s rewards or the `batch`'s, or `none`."""
+    mask_truncated: bool = False
+    """Whether completions that reach the length limit are left out of the loss.
+
+    They still count in their group's mean.
+    """
+
+
+class UnscaledSettings(GRPOSettings):
+    scale_rewards: Literal["group", "batch", "none"] = "none"
+
+
+class DAPOSettings(GRPOSettings):
+    clip_high: PositiveFloat | None = 0.28
+    sampling_attempts: PositiveInt = 10
+    """DAPO samples up to this many times in a step to replace groups with equal rewards, and then trains on what it
+    has.
+    """
+    overlong_tokens: PositiveInt | None = None
+    """DAPO's length penalty starts this many tokens before `generation.max_new_tokens`. By default a fifth of that."""
+    overlong_penalty: NonNegativeFloat = 1.0
+    """The reward that a completion loses under DAPO at the length limit. 0 turns the penalty off."""
+
+
+class GSPOSettings(GRPOSettings):
+    clip: PositiveFloat = 3e-4
+    clip_high: PositiveFloat | None = 4e-4
+
+
+class CISPOSettings(GRPOSettings):
+    clip: PositiveFloat = 1.0
+    clip_high: PositiveFloat | None = 4.0
 
 
 class RFTSettings(OnlineSettings):
@@ -170,7 +211,11 @@ BY_CLASS: dict[str, type[Settings]] = {
     "ILQL": ILQLSettings,
     "PPO": PPOSettings,
     "GRPO": GRPOSettings,
-    "RLOO": GRPOSettings,
+    "RLOO": UnscaledSettings,
+    "DAPO": DAPOSettings,
+    "DrGRPO": UnscaledSettings,
+    "GSPO": GSPOSettings,
+    "CISPO": CISPOSettings,
     "RFT": RFTSettings,
     "SFT": Settings,
     "Reward": RewardModelSettings,
@@ -182,3 +227,10 @@ BY_CLASS: dict[str, type[Settings]] = {
     "KTO": KTOSettings,
     "GKD": GKDSettings,
 }
+ALGORITHMS = {"dr_grpo" if name == "DrGRPO" else name.lower(): name for name in BY_CLASS}
+"""From the name on the command line to the class's."""
+
+
+def command_name(algorithm: str) -> str:
+    """The name on the command line for that of a class. Any other name is only put in lower case."""
+    return next((name for name, kind in ALGORITHMS.items() if kind == algorithm), algorithm.lower())

@@ -7,8 +7,8 @@
   export     checkpoint=RUN output=FOLDER [merged=false] [model.path=BASE] [dtype=bfloat16] [algorithm.beta=X]
   report     RUN [RUN ...] [output=FILE.html]
 
-Algorithms: sft reward dpo ipo cpo simpo orpo kto gkd ilql ppo grpo rloo rft
-Presets: task=randomwalks|sentiment|arithmetic, parallel=auto|tp2_pp2|...
+Algorithms: sft reward dpo ipo cpo simpo orpo kto gkd ilql ppo grpo dapo dr_grpo gspo cispo rloo rft
+Presets: task=randomwalks|sentiment|arithmetic|lookup, parallel=auto|tp2_pp2|...
 docs/settings.md lists every key.
 """
 

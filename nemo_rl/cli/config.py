@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import create_model, model_validator
 
 import nemo_rl
-from nemo_rl.algorithms.settings import BY_CLASS
+from nemo_rl.algorithms.settings import ALGORITHMS, BY_CLASS
 from nemo_rl.data.settings import DataSettings
 from nemo_rl.errors import UserError
 from nemo_rl.launch.settings import ParallelSettings, PlanSettings, TrainerSettings
@@ -14,14 +14,12 @@ from nemo_rl.models.optim import OptimSettings
 from nemo_rl.models.settings import ModelSettings
 from nemo_rl.rollout.rewards.judges import JudgeSettings
 from nemo_rl.rollout.rewards.manager import RewardSettings
-from nemo_rl.rollout.settings import GenerationSettings
+from nemo_rl.rollout.settings import GenerationSettings, RolloutSettings
 from nemo_rl.run.settings import BatchSettings, CompletionSettings, RunSettings
 from nemo_rl.settings import Settings, flatten, locate, merge, suggest
 
 if TYPE_CHECKING:
     from nemo_rl.algorithms.base import Algorithm
-
-ALGORITHMS = {name.lower(): name for name in BY_CLASS}
 
 
 class LayoutSettings(ParallelSettings):
@@ -36,8 +34,8 @@ class LayoutSettings(ParallelSettings):
 
 
 class Config(Settings):
-    task: Literal["randomwalks", "sentiment", "arithmetic"] | None = None
-    """A preset of model, data and reward: `randomwalks`, `sentiment` or `arithmetic`."""
+    task: Literal["randomwalks", "sentiment", "arithmetic", "lookup"] | None = None
+    """A preset of model, data and reward: `randomwalks`, `sentiment`, `arithmetic` or `lookup`."""
     algorithm: Settings = Settings()
     model: ModelSettings
     parallel: LayoutSettings = LayoutSettings()
@@ -45,6 +43,7 @@ class Config(Settings):
     batch: BatchSettings = BatchSettings()
     optim: OptimSettings = OptimSettings()
     generation: GenerationSettings = GenerationSettings()
+    rollout: RolloutSettings = RolloutSettings()
     reward: RewardSettings = RewardSettings()
     judge: JudgeSettings = JudgeSettings()
     completions: CompletionSettings = CompletionSettings()

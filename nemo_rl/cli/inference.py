@@ -9,7 +9,8 @@ from typing import Any, cast
 
 from nemo_rl import console, storage
 from nemo_rl.algorithms.base import Algorithm
-from nemo_rl.cli.config import ALGORITHMS, algorithm_class
+from nemo_rl.algorithms.settings import ALGORITHMS, command_name
+from nemo_rl.cli.config import algorithm_class
 from nemo_rl.cli.job import Job, run
 from nemo_rl.data.files import Records
 from nemo_rl.data.rows import Reader, Row
@@ -22,7 +23,7 @@ from nemo_rl.run.stored import REFERENCES, StoredRun, base_model
 from nemo_rl.run.strategy import MegatronStrategy
 from nemo_rl.settings import Location, Settings, flatten, merge
 
-_INHERITED = ("task", "algorithm", "data", "batch", "generation", "reward", "completions", "judge")
+_INHERITED = ("task", "algorithm", "data", "batch", "generation", "rollout", "reward", "completions", "judge")
 _RENDERING = ("system_prompt", "chat_template_kwargs", "end_every_answer")
 
 
@@ -42,7 +43,7 @@ def _settings(given: Mapping[str, Any], checkpoint: str | None, scored: bool) ->
 
     Unless `scored`, the run's data, rewards and judge are not wanted.
     """
-    path, wanted = flatten(given).get("model.path"), {"algorithm._target_"}
+    path, wanted = flatten(given).get("model.path"), {"algorithm._target_", "rollout.tools", "rollout.environment"}
     if scored:
         wanted |= {key for key in REFERENCES if key.startswith(("algorithm.", "data.", "reward.", "judge."))}
     if checkpoint:
@@ -57,7 +58,7 @@ def _settings(given: Mapping[str, Any], checkpoint: str | None, scored: bool) ->
         return dict(given), None
     pretrained = PretrainedModel(str(path), unsteered=True)
     name = "ilql" if "q_heads" in pretrained.head_settings else "reward" if pretrained.classifier else "sft"
-    if (trained := str(pretrained.exported.get("trained_with")).lower()) in ALGORITHMS and trained != "gkd":
+    if (trained := command_name(str(pretrained.exported.get("trained_with")))) in ALGORITHMS and trained != "gkd":
         name = trained
     inherited = {}
     if pretrained.exported and (stored_run := StoredRun.around(pretrained.folder)):
@@ -108,9 +109,7 @@ def generate(given: Mapping[str, Any], checkpoint: str | None, options: Mapping[
         if chosen.get("format") == "chat" and settings.chat is None and algorithm.encoder.template.is_instruct:
             chosen = {"format": "auto"}  # which leaves a rendered prompt alone
         data, longest = job.config.data.model_copy(update=chosen), algorithm.generation.evaluation.max_new_tokens
-        reader = Reader(
-            algorithm.encoder,
-            prompts=True,
+        reader = algorithm.prompt_reader(
             settings=data,
             max_length=algorithm.context_length,
             max_new_tokens=longest,
@@ -127,10 +126,7 @@ def generate(given: Mapping[str, Any], checkpoint: str | None, options: Mapping[
 
 def _complete(algorithm: Algorithm, rows: list[Row], output: Path | None) -> None:
     rollouts = algorithm.rollouts.for_evaluation(rows, algorithm.generation.evaluation, algorithm.steer)
-    lines = [
-        json.dumps({"prompt": s.row.prompt, "output": s.output, "finish": completion.finish}, ensure_ascii=not output)
-        for s, completion in zip(rollouts.samples, rollouts.completions, strict=True)
-    ]
+    lines = [json.dumps(rollouts.described(number), ensure_ascii=not output) for number in range(len(rows))]
     if output and console.is_rank_zero():
         storage.write_text(output, "".join(f"{line}\n" for line in lines))
     console.say(f"Wrote {len(lines)} completions to {output}" if output else "\n".join(lines))

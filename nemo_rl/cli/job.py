@@ -66,6 +66,7 @@ class Job:
             if (task := self.task) and group.get(key) == BUILT_IN:
                 group[key] = from_first(lambda: task.model(home, config.run.seed, role, weights))  # noqa: B023
         groups: dict[str, Any] = {"reward": config.reward, "optim": config.optim, "generation": config.generation}
+        groups |= {"rollout": config.rollout}
         algorithm = self.kind(config.model.model_copy(update=model), **groups, **keywords)
         algorithm.fix_date(config.run.date)
         algorithm.limit_rows(config.data.max_length)

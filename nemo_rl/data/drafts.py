@@ -32,6 +32,7 @@ class Draft:
     prompt: str | Chat | None = None  # as reward functions get it
     prompt_texts: list[str] = field(default_factory=list)  # a rendered chat, or plain strings that alternate
     chat: bool = False
+    conversation: Conversation | None = None  # of the prompt, for an `Interaction`
     notes: set[str] = field(default_factory=set)  # each ends the sentence "3 of 9 rows ..."
     unused: set[str] = field(default_factory=set)  # columns, and fields of messages
     forms: set[str] = field(default_factory=set)  # each ends "The first row ..."
@@ -46,6 +47,13 @@ class Draft:
                 yield from (conversation.turns[0], "".join(conversation.turns[:2]))
 
 
+class Interaction(NamedTuple):
+    """Rollouts have several turns, so every prompt is a chat."""
+
+    tools: list[dict[str, Any]]  # the schemas of those that can be called. They take the place of a row's own.
+    has_environment: bool  # which may write the whole prompt
+
+
 @dataclass(frozen=True)
 class Drafter:
     """Finds a prompt to complete, `answers` to learn from, or both. `lenient` is content with either."""
@@ -55,6 +63,7 @@ class Drafter:
     answers: Answers | None = None
     lenient: bool = False
     settings: DataSettings = field(default_factory=DataSettings)
+    interaction: Interaction | None = None
 
     def renamed(self, record: Any) -> Values:
         if isinstance(record, str | list):
@@ -76,6 +85,8 @@ class Drafter:
             values.pop("instruction", None)
         answers = self._answers(values, record)
         prompt = self._prompt(values, answers) if self.prompts else None
+        if self.prompts and prompt is None and not answers and self.interaction and self.interaction.has_environment:
+            prompt = Conversation(formats.as_chat([""]), ())
         found = [prompt is not None] * self.prompts + [bool(answers)] * bool(self.answers)
         if not (any if self.lenient else all)(found):
             needs = ["prompt"] * (self.prompts and prompt is None)
@@ -138,7 +149,8 @@ class Drafter:
         system = formats.string(values, "system") or s.system_prompt
         if not conversation.is_chat:
             rendered = s.format != "chat" and template.has_rendered(turns[0])
-            if document or not (s.format == "chat" or (s.format == "auto" and template.is_instruct and not rendered)):
+            wants_chat = bool(self.interaction) or template.is_instruct
+            if document or not (s.format == "chat" or (s.format == "auto" and wants_chat and not rendered)):
                 draft.forms.add(
                     "that is a document" if document else "of rendered text" if rendered else "of raw strings"
                 )
@@ -158,6 +170,9 @@ class Drafter:
             variables = {**variables, **own}
         draft.unused.update(f"the template variable {name}" for name in variables if not template.mentions(name))
         tools = messages.tools(values["tools"]) if not formats.is_blank(values.get("tools")) else None
+        if self.interaction and self.interaction.tools:
+            tools = self.interaction.tools
+            columns.remove("tools")
         conversation = Conversation(added + turns, tuple(columns), conversation.given + len(added), tools, variables)
         self._describe(conversation, draft)
         return conversation
@@ -220,11 +235,14 @@ class Drafter:
         return Answer(conversation, rendered, reward)
 
     def _add_prompt(self, given: Conversation, suited: Conversation, draft: Draft) -> None:
+        if not suited.is_chat and self.interaction:
+            raise UserError("tools and environments need a chat, but its prompt is raw text. Give it as messages.")
         if not suited.is_chat:
             draft.prompt, draft.prompt_texts = "".join(given.turns), suited.turns
             return
         template = self.encoder.template
         prepared = template.prepared(suited)
+        draft.conversation = suited if self.interaction else None
         draft.prompt = given.turns[0] if not given.is_chat and len(given.turns) == 1 else suited.turns
         draft.prompt_texts = [template.render(prepared.turns, prepared, True)]
         check_context(template, prepared, len(prepared.turns), draft.prompt_texts[0], draft.notes)

@@ -133,15 +133,15 @@ class ChatEncoder:
         except UnicodeEncodeError as error:
             raise UserError(f"its text has half a character, {text[error.start]!r}. Remove it.") from None
         first, *rest = text.split(BREAK)
-        return self._tokenize([first])[0] + [token for part in rest for token in self._after("\n", part)]
+        return self._tokenize([first])[0] + [token for part in rest for token in self.after("\n", part)]
 
     def _joined(self, before: str, text: str) -> list[int] | None:
         """The ids of `text` where it follows `before`, or None if joining them would change the ids of `before`."""
         known, joined = self.encode(before), self.encode(before + text)
         return joined[len(known) :] if joined[: len(known)] == known else None
 
-    def _after(self, before: str, text: str) -> list[int]:
-        """Where `text` cannot be joined on, it is encoded as after a line break.
+    def after(self, before: str, text: str) -> list[int]:
+        """The ids of `text` where it follows `before`. If it cannot be joined on, it is encoded as after a line break.
 
         Encoded alone, it would get a leading space from some tokenizers.
         """
@@ -167,7 +167,7 @@ class ChatEncoder:
         """Plain strings, joined as they stand: a prompt, an answer, a prompt... The first `given` are not trained."""
         spans, before = [Span(self._opening(texts[0]), False)], texts[0]
         for number, text in enumerate(texts[1:], 1):
-            ids, before = self._after(before, text), text
+            ids, before = self.after(before, text), text
             if number % 2 and (end_every_answer or number == len(texts) - 1):
                 ids = self._closed(ids, self.eos_ids)
                 before = self.decode(ids[-1:]) if number + 1 < len(texts) else before
@@ -205,7 +205,7 @@ class ChatEncoder:
             else:
                 spans.append(Span(ids, False))
             ids = self._joined(turn.header, turn.answer)
-            answer = self._after("\n", turn.answer) if ids is None else ids
+            answer = self.after("\n", turn.answer) if ids is None else ids
             spans.append(Span(self._closed(answer, self.chat_stop_ids) if closed else answer, True))
             exact = spans[-1].ids is ids
         return spans

@@ -11,7 +11,7 @@ import numpy as np
 
 from nemo_rl.data.drafts import Answer, Draft, Drafter
 from nemo_rl.data.encoder import Span, UnusableRow
-from nemo_rl.data.formats import Values
+from nemo_rl.data.formats import Conversation, Values
 from nemo_rl.data.messages import Chat
 from nemo_rl.data.template import BREAK
 from nemo_rl.data.text import Record
@@ -29,6 +29,7 @@ class Row:
     extra: dict[str, Any] = field(default_factory=dict)  # the other columns, which reach reward functions
     chat: bool = False
     document: bool = False  # one text, with no prompt
+    conversation: Conversation | None = None  # that its prompt was rendered from, if rollouts have several turns
 
     @property
     def content(self) -> bytes:
@@ -104,7 +105,8 @@ class Reader(Drafter):
         if prompt is None:
             return Reading(draft, [Row(episodes=tuple(episodes), chat=draft.chat, document=document)])
         text = "".join(draft.prompt_texts).replace(BREAK, "")
-        return Reading(draft, [Row(draft.prompt, text, prompt, tuple(episodes), self.extra(record), draft.chat)])
+        row = Row(draft.prompt, text, prompt, tuple(episodes), self.extra(record), draft.chat)
+        return Reading(draft, [replace(row, conversation=draft.conversation) if draft.conversation else row])
 
     def _episode(self, answer: Answer) -> Episode:
         (texts, _, given, *_), turns, reward = answer

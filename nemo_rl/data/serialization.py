@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nemo_rl.data.formats import Conversation
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
 from nemo_rl.types.episode import Episode
@@ -24,6 +25,7 @@ def dump(row: Row, with_extra: bool) -> bytes:
         row.chat,
         row.document,
         episodes,
+        row.conversation,
     ]
     arrays = [prompt, *(e.tokens for e in row.episodes), *(np.packbits(e.loss_mask) for e in row.episodes)]
     return b"".join([_ENCODER.encode(about).encode(errors="surrogatepass"), b"\n", *(x.tobytes() for x in arrays)])
@@ -33,7 +35,7 @@ def load(data: bytes, number: int) -> Row:
     """`number` becomes the `row` of its episodes."""
     header, _, arrays = data.partition(b"\n")
     about = json.loads(header.decode(errors="surrogatepass"), object_hook=_from_json)
-    prompt, text, prompt_length, extra, chat, document, described = about
+    prompt, text, prompt_length, extra, chat, document, described, conversation = about
     ends = np.cumsum([prompt_length, *(episode[0] for episode in described)])
     prompt_ids, *tokens, _ = np.split(np.frombuffer(arrays, np.int32, ends[-1]).copy(), ends)
     masks, episodes = np.frombuffer(arrays, np.uint8, offset=4 * ends[-1]), []
@@ -41,7 +43,10 @@ def load(data: bytes, number: int) -> Row:
         loss_mask, masks = np.unpackbits(masks, count=length).astype(bool), masks[-(-length // 8) :]
         token_rewards = rewards and np.bincount(rewards[0], rewards[1])
         episodes.append(Episode(ids, loss_mask, reward, number, None, token_rewards, rejected, tuple(starts)))
-    return Row(prompt, text, None if prompt is None else prompt_ids, tuple(episodes), extra, chat, document)
+    conversation = conversation and Conversation(*conversation)
+    return Row(
+        prompt, text, None if prompt is None else prompt_ids, tuple(episodes), extra, chat, document, conversation
+    )
 
 
 def _sparse(values: np.ndarray | None) -> list[list[Any]] | None:

@@ -72,6 +72,8 @@ class TrainingData:
     statistics: DatasetStatistics
     settings: DataSettings
     sample: Callable[[int], list[Row]]  # gives at most that many rows, the same at every call and on every rank
+    batch: Callable[[int], list[Row]]  # the rows that a step has, however far ahead. Every rank must ask.
+    batch_size: Callable[[int], int]  # their number
 
 
 Tally = dict[str, dict[str, list[Any]]]

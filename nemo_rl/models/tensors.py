@@ -62,8 +62,8 @@ class TensorFiles:
         if filled != piece.view.numel():
             raise UserError(f"the stored tensor {piece.name} is missing or incomplete")
 
-    def read(self, name: str) -> Tensor:
-        whole = torch.empty(self.shapes[name], dtype=torch.float32, device="cpu")
+    def read(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        whole = torch.empty(self.shapes[name], dtype=dtype, device="cpu")
         self.fill(TensorSlice(name, (0,) * whole.dim(), whole))
         return whole
 

@@ -14,6 +14,7 @@ from nemo_rl import storage
 from nemo_rl.errors import UserError
 from nemo_rl.page.charts import COLORS, draw_charts
 from nemo_rl.page.completions import gather_completions
+from nemo_rl.page.rollouts import gather_rollouts
 from nemo_rl.page.run import differences, read_runs
 
 # Controls, marks that reorder or hide text, and halves of characters. Joiners stay: emoji and Persian need them.
@@ -55,6 +56,7 @@ def _render(folders: Sequence[Path]) -> str:
         charts=charts,
         unplotted=unplotted,
         completions=gather_completions(runs),
+        rollouts=[gather_rollouts(run) for run in runs],
     )
 
 

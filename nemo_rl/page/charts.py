@@ -11,16 +11,18 @@ from markupsafe import Markup
 from nemo_rl.page.run import RunResults
 
 COLORS = ("#1f6fd0", "#e06c00", "#14916b", "#c93a86", "#7a52cc", "#8a6a1c", "#00a0bd", "#cf2e2e", "#5c6673", "#7d9c00")
-MAX_CHARTS, MAX_POINTS = 40, 300
+MAX_CHARTS, MAX_POINTS = 60, 300
 
 _FIRST = ["eval/reward", "rollout/reward", "eval/win_rate", "rollout/kl", "train/kl", "train/loss", "eval/loss"] + [
     f"{split}/{name}"
     for name in ("accuracy", "margin", "chosen_reward", "rejected_reward")
     for split in ("train", "eval")
 ]
-_LAST = ["rollout/entropy", "rollout/length", "train/grad_norm", "train/lr", "batch/fill", "time/step"]
+_LAST = ["train/grad_norm", "train/lr", "batch/fill", "time/step"]
+# Every run logs these counts. Any other metric of training is its algorithm's own.
+_COUNTS = {f"train/{name}" for name in ("episodes", "tokens", "tokens_per_second", "updates", "skipped")}
 _INTERVAL, _BASELINE = ("eval/win_rate_low", "eval/win_rate_high"), "eval/baseline_length"
-_UNDRAWN = {*_INTERVAL, _BASELINE, "eval/length_max", "eval/unscored"}
+_UNDRAWN = {*_INTERVAL, _BASELINE, "eval/length_max", "eval/unscored", "rollout/length_max"}
 _STYLE = {
     "svg.fonttype": "none",
     "font.size": 8,
@@ -47,10 +49,28 @@ def draw_charts(runs: Sequence[RunResults]) -> tuple[list[Chart], list[str]]:
     import matplotlib.style
 
     logged = sorted({metric for run in runs for metric in run.curves})
-    evaluated = [metric for metric in logged if metric.startswith("eval/") and metric not in _UNDRAWN]
-    shown = [metric for metric in dict.fromkeys(_FIRST + evaluated + _LAST) if metric in logged][:MAX_CHARTS]
+    own = [metric for split in ("eval/", "rollout/", "train/") for metric in logged if metric.startswith(split)]
+    own = [metric for metric in own if metric not in {*_UNDRAWN, *_COUNTS, *_LAST}]
+    wanted = _distinct([metric for metric in dict.fromkeys(_FIRST + own + _LAST) if metric in logged], runs)
+    shown = [metric for metric in wanted if metric not in _LAST][: MAX_CHARTS - len(set(wanted) & set(_LAST))]
+    shown += [metric for metric in wanted if metric in _LAST]
     with matplotlib.style.context(["default", _STYLE]):  # whatever the user's own matplotlibrc says
         return [_chart(metric, runs) for metric in shown], [metric for metric in logged if metric not in shown]
+
+
+def _distinct(metrics: Sequence[str], runs: Sequence[RunResults]) -> list[str]:
+    """Without those that repeat an earlier one's curves, such as the only part of a reward.
+
+    Two flat curves that agree are a coincidence, unless one metric is a part of the other.
+    """
+    kept: dict[tuple[bytes, ...], list[str]] = {}
+    for metric in metrics:
+        curves = [run.curves.get(metric, np.empty((2, 0))) for run in runs]
+        equal = kept.setdefault(tuple(curve.tobytes() for curve in curves), [])
+        flat = all(len(np.unique(curve[1])) < 2 for curve in curves)
+        if not equal or (flat and not any(metric.startswith(f"{other}/") for other in equal)):
+            equal.append(metric)
+    return [metric for metric in metrics if any(metric in equal for equal in kept.values())]
 
 
 def thin(curve: np.ndarray) -> np.ndarray:

@@ -1,81 +1,71 @@
-"""Completions of rows, as ids and as text."""
+"""Finished groups, as text for rewards and as episodes for training."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Any
 
 import numpy as np
 
 from nemo_rl.data.encoder import ChatEncoder
-from nemo_rl.data.rows import Row
+from nemo_rl.rollout.agent.dialect import with_observation
 from nemo_rl.rollout.rewards.arguments import Sample
 from nemo_rl.rollout.settings import DecodingSettings
+from nemo_rl.rollout.trajectory import RolloutGroup, Trajectory
 from nemo_rl.types.episode import Episode
-from nemo_rl.types.policy import Policy
-from nemo_rl.types.sampler import Completion, Request, Sampling, Steer, random_seeds
 
 
-@dataclass(frozen=True)
 class Rollouts:
-    """Neighbouring completions of one row are a group. Every rank has their ids."""
+    """Every rank has their ids. The lists have an item for each episode, group after group."""
 
-    completions: list[Completion]
-    samples: list[Sample]
-    group_size: int = 1
+    def __init__(self, groups: Sequence[RolloutGroup], encoder: ChatEncoder, settings: DecodingSettings) -> None:
+        self.groups, self._encoder, self._settings = groups, encoder, settings
+        self.group_size = len(groups[0].trajectories) if groups else 1
+        self.trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        self.samples = [self._sample(group, member) for group in groups for member in range(self.group_size)]
 
-    @classmethod
-    def sample(
-        cls,
-        policy: Policy,
-        encoder: ChatEncoder,
-        rows: Sequence[Row],
-        settings: DecodingSettings,
-        key: Sequence[int],
-        group_size: int = 1,
-        steer: Steer | None = None,
-    ) -> Self:
-        """A request's seed is a function of `key`, of its row's number and of its own number in the group."""
-        sampling = Sampling(
-            settings.max_new_tokens,
-            settings.temperature,
-            settings.top_k,
-            settings.top_p,
-            eos=(encoder.chat_stop_ids if any(row.chat for row in rows) else encoder.eos_ids) | set(settings.eos_ids),
-            stop=encoder.stopper(settings.stop),
-            max_cache_tokens=settings.max_cache_tokens,
-            steer=steer,
-        )
-        repeated = [row for row in rows for _ in range(group_size)]
-        seeds = random_seeds(key, len(repeated))
-        requests = [Request(np.asarray(row.prompt_ids), seed) for row, seed in zip(repeated, seeds, strict=True)]
-        completions = policy.generate(requests, sampling)
+    def _sample(self, group: RolloutGroup, member: int) -> Sample:
+        row, trajectory = group.row, group.trajectories[member]
+        text = partial(_decode, self._encoder, self._settings, trajectory)
+        if not (transcript := trajectory.transcript):
+            return Sample(row, text, trajectory.tokens)
+        if transcript.observation:
+            prompt = with_observation(row.prompt, transcript.observation)
+            row = replace(row, prompt=prompt, prompt_ids=trajectory.prompt)
+        return Sample(row, text, trajectory.tokens, transcript.messages, group.environments.get(member), group.owner)
 
-        def decode(prompt: np.ndarray, completion: Completion) -> str:
-            tokens = completion.tokens[:-1] if completion.finish == "eos" else completion.tokens
-            return encoder.completion_text(prompt, tokens.tolist(), settings.stop, settings.skip_special_tokens)
-
-        samples = [
-            Sample(row, partial(decode, request.prompt, completion), completion.tokens)
-            for row, request, completion in zip(repeated, requests, completions, strict=True)
-        ]
-        return cls(completions, samples, group_size)
-
-    def groups(self, rewards: Sequence[float | None]) -> list[list[Episode]]:
-        """The episodes of each row. They have the ids that were sampled, never decoded and encoded again."""
+    def episodes(self, rewards: Sequence[float | None]) -> list[list[Episode]]:
+        """Those of each group."""
         size = self.group_size
-        episodes = [
-            Episode.of(
-                np.asarray(sample.row.prompt_ids), x.tokens, reward=reward, row=n // size, sampler_logprobs=x.logprobs
-            )
-            for n, (sample, x, reward) in enumerate(zip(self.samples, self.completions, rewards, strict=True))
+        return [
+            [x.episode(reward=rewards[row * size + n], row=row, member=n) for n, x in enumerate(group.trajectories)]
+            for row, group in enumerate(self.groups)
         ]
-        return [episodes[start : start + size] for start in range(0, len(episodes), size)]
+
+    def described(self, number: int) -> dict[str, Any]:
+        """An episode, as a line of a table."""
+        sample = self.samples[number]
+        line = {"prompt": sample.row.prompt, "output": sample.output, "finish": self.trajectories[number].finish}
+        return line | ({"messages": sample.messages} if sample.messages else {})
 
     def statistics(self) -> dict[str, float]:
-        lengths = [len(completion.tokens) for completion in self.completions]
-        return {
-            "length": float(np.mean(lengths)),
-            "length_max": max(lengths),
-            "cut_share": float(np.mean([completion.finish == "length" for completion in self.completions])),
+        lengths = [len(trajectory.tokens) for trajectory in self.trajectories]
+        means: dict[str, Sequence[float]] = {
+            "length": lengths,
+            "cut_share": [trajectory.finish == "length" for trajectory in self.trajectories],
         }
+        if transcripts := [x.transcript for x in self.trajectories if x.transcript]:
+            means |= {
+                "turns": [trajectory.turns for trajectory in self.trajectories],
+                "tool_calls": [transcript.calls for transcript in transcripts],
+                "tool_failures": [transcript.failures for transcript in transcripts],
+                "tool_results_cut": [transcript.shortened for transcript in transcripts],
+            }
+        return {name: float(np.mean(values)) for name, values in means.items()} | {"length_max": max(lengths)}
+
+
+def _decode(encoder: ChatEncoder, settings: DecodingSettings, trajectory: Trajectory) -> str:
+    """All that follows the prompt. In an episode of several turns, a stop string ends only its turn."""
+    tokens = trajectory.tokens[:-1] if trajectory.finish in ("eos", "turns") else trajectory.tokens
+    stops = () if trajectory.transcript else settings.stop
+    return encoder.completion_text(trajectory.prompt, tokens.tolist(), stops, settings.skip_special_tokens)

@@ -1,15 +1,18 @@
-"""The `generation.*` settings."""
+"""The `generation.*` and `rollout.*` settings."""
 
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from nemo_rl.settings import Settings, listed
+from nemo_rl.settings import NamedFunction, Settings, listed
 
 
 class DecodingSettings(Settings):
     max_new_tokens: PositiveInt = 2048
-    """The most tokens in a completion. The default is also at most half of the model's context or `data.max_length`."""
+    """The most tokens after a prompt, tool results included.
+
+    By default at most half of the context or `data.max_length`.
+    """
     temperature: NonNegativeFloat = 1.0
     """0 is greedy, for evaluation only."""
     top_k: NonNegativeInt | None = None
@@ -39,3 +42,22 @@ class GenerationSettings(DecodingSettings):
     def evaluation(self) -> DecodingSettings:
         """These settings, with those that were given under `eval` in their place."""
         return DecodingSettings(**self.model_dump(exclude={"eval"}) | self.eval.model_dump(exclude_unset=True))
+
+
+class RolloutSettings(Settings):
+    tools: Annotated[tuple[NamedFunction, ...], BeforeValidator(listed)] = ()
+    """The functions that the model may call, as `file.py:name`. The name may also be that of a list of functions."""
+    environment: NamedFunction | None = None
+    """A class, as `file.py:Class`. Each episode gets an instance, whose public methods are tools."""
+    max_turns: PositiveInt = 16
+    """The most turns that the model takes in an episode. Calls in the last one are not run."""
+    timeout: PositiveFloat = 60
+    """The seconds that one call of a tool or an environment may take. After that the model gets an error message."""
+    max_result_characters: PositiveInt = 16_000
+    """The longest result of a call that the model is shown whole. A longer one loses its middle."""
+    concurrency: PositiveInt = 256
+    """The most episodes whose calls a rank runs at once, each on its own thread."""
+    max_staleness: NonNegativeInt = 0
+    """How many steps after it began an episode may be trained. 0 is on-policy; more keeps the decode batch full."""
+    log_groups: NonNegativeInt = 2
+    """How many groups of each step are written to `rollouts/` in the run folder, for the report."""

@@ -48,7 +48,7 @@ class LogCompletions(Observer):
         if not (rows and console.is_rank_zero()):
             return {}
         evaluation.strategy.folder.write_table("completions", step, rows)
-        if rows := rows[: self.settings.rows]:
+        if rows := [{k: x for k, x in row.items() if k != "messages"} for row in rows[: self.settings.rows]]:
             console.show_table(f"Samples at step {step}", rows)
             cells = [[console.cell(value) for value in row.values()] for row in rows]
             for logger in algorithm.trainer.loggers:

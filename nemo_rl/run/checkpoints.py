@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from nemo_rl import storage
@@ -14,6 +16,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.models import budgets
 from nemo_rl.models.checkpoint import FORMAT, MODEL_FOLDER, STATE_FILE, Checkpoint, DamagedCheckpoint
 from nemo_rl.models.tensors import slice_key, write_tensors
+from nemo_rl.rollout.backlog import ARRAYS
 from nemo_rl.run.open_run import OpenRun
 
 
@@ -41,6 +44,9 @@ def save(strategy: OpenRun, algorithm: Algorithm, step: int, run: dict[str, Any]
             yield from ((f"{name}/{slice_key(piece)}", piece.view) for piece in policy.state.owned())
         if world.first:
             yield from ((f"memo/{name}", values) for name, values in algorithm.memo.items())
+            yield from (
+                (f"backlog/{name}", torch.from_numpy(x)) for name, x in algorithm.rollouts.backlog.arrays().items()
+            )
 
     def write() -> dict[str, str]:
         """Gives each file's checksum."""
@@ -114,6 +120,11 @@ def restore(algorithm: Algorithm, checkpoint: Checkpoint) -> None:
         )
     algorithm.state.update(checkpoint.state["algorithm"])
     algorithm.memo.update({name: checkpoint.tensors.read(f"memo/{name}") for name in algorithm.memo})
+    if "backlog/about" in checkpoint.tensors:
+        dtypes = {name: torch.from_numpy(np.empty(0, dtype)).dtype for name, dtype in ARRAYS.items()}
+        algorithm.rollouts.restore(
+            {name: checkpoint.tensors.read(f"backlog/{name}", x).numpy() for name, x in dtypes.items()}
+        )
 
 
 def load(strategy: OpenRun, algorithm: Algorithm, checkpoint: Checkpoint) -> None:

@@ -62,6 +62,7 @@ class DataModule(LightningDataModule):
         self._spare = Records("the task's prompts", given=spare_prompts)
         self.statistics = DatasetStatistics()
         self._numbers = np.arange(0)  # of the stored rows that are trained on
+        self._orders: dict[int, np.ndarray] = {}  # of those, by epoch
         if self.settings.holdout and self._eval:
             raise UserError("data.holdout is for a run with no data.eval. Remove one of the two.")
 
@@ -80,7 +81,7 @@ class DataModule(LightningDataModule):
         strategy = trainer.strategy
         if not hasattr(strategy, "world"):
             raise UserError("nemo_rl.DataModule needs Trainer(strategy=nemo_rl.MegatronStrategy(...))")
-        self._world, self._seed = strategy.world, strategy.run.seed
+        self._world, self._seed, self._orders = strategy.world, strategy.run.seed, {}
         trained_raw = trainer.lightning_module.pretrained.exported.get("chat") is False
         if trained_raw and trainer.max_steps == 0 and "format" not in self.settings.model_fields_set:
             self.settings = self.settings.model_copy(
@@ -94,7 +95,7 @@ class DataModule(LightningDataModule):
 
     @property
     def training_data(self) -> TrainingData:
-        return TrainingData(self.statistics, self.settings, self.sample)
+        return TrainingData(self.statistics, self.settings, self.sample, self.batch, self.rows_in)
 
     def resolve(self, algorithm: Algorithm, training: bool, judged: bool) -> None:
         """Settle the defaults that depend on both the data's settings and the algorithm. Every rank calls it."""
@@ -185,7 +186,9 @@ class DataModule(LightningDataModule):
         """For a reward, a metric or a judge, where `data.eval` gives it nothing to complete."""
         readings = reader.read(list(self._spare or islice(self._train, 16 * _SPARE_EVAL_ROWS)))
         prompted = [row for reading in readings for row in reading.rows if row.prompt is not None]
-        distinct = list({row.prompt_text: replace(row, episodes=()) for row in prompted}.values())
+        bare = [replace(row, episodes=()) for row in prompted]
+        # Tools and environments can make different problems of one prompt, from its other columns.
+        distinct = list({row.content if reader.interaction else row.prompt_text: row for row in bare}.values())
         if not distinct:
             raise UserError("a reward, metric or judge needs prompts to complete: give data.eval a prompt column")
         if self._spare:
@@ -211,15 +214,24 @@ class DataModule(LightningDataModule):
         return -(-self.statistics.size // self.batch_size)
 
     def epoch(self) -> Iterator[list[Row]]:
-        """The rest of the current epoch. The rows of a step depend only on the seed and its number."""
+        """The rest of the current epoch."""
         assert self.trainer
-        epoch, done = divmod(self.trainer.global_step, self.steps_per_epoch)
-        order = self._numbers.copy()
-        if self.settings.shuffle:
-            np.random.default_rng([self._seed, DATA_STREAM, epoch]).shuffle(order)
-        for step in range(done, self.steps_per_epoch):
-            chosen = order[step * self.batch_size :][: self.batch_size]
-            yield self._world.from_first(lambda: [self.store[n] for n in chosen])  # noqa: B023
+        done = self.trainer.global_step
+        return map(self.batch, range(done + 1, (done // self.steps_per_epoch + 1) * self.steps_per_epoch + 1))
+
+    def batch(self, step: int) -> list[Row]:
+        """The rows of a step depend only on the seed and its number."""
+        epoch, before = divmod(step - 1, self.steps_per_epoch)
+        if epoch not in self._orders:  # stale rollouts read ahead, so two epochs can be in use
+            order = self._numbers.copy()
+            if self.settings.shuffle:
+                np.random.default_rng([self._seed, DATA_STREAM, epoch]).shuffle(order)
+            self._orders = dict(list(self._orders.items())[-1:]) | {epoch: order}
+        chosen = self._orders[epoch][before * self.batch_size :][: self.batch_size]
+        return self._world.from_first(lambda: [self.store[n] for n in chosen])
+
+    def rows_in(self, step: int) -> int:
+        return min(self.batch_size, self.statistics.size - (step - 1) % self.steps_per_epoch * self.batch_size)
 
 
 class _Epoch:

@@ -6,8 +6,8 @@ from typing import Any
 
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.data.rows import Row
+from nemo_rl.rollout.rewards.manager import Scored
 from nemo_rl.rollout.rollouts import Rollouts
-from nemo_rl.rollout.source import Scored
 from nemo_rl.run.open_run import OpenRun
 from nemo_rl.types.batch import Batch
 
@@ -33,18 +33,17 @@ class Evaluation:
         if self._held_out:
             metrics |= algorithm.policy.evaluate(algorithm.prepare(self._held_out), algorithm.loss)
         if self.prompted:
-            metrics |= self._scored.metrics
+            metrics |= self._scored.metrics() | self.rollouts.statistics()
             metrics |= algorithm.rollouts.measure(self.rollouts, algorithm.trainer.global_step)
         return {f"eval/{name}": value for name, value in metrics.items()}
 
     def completions(self) -> list[dict[str, Any]]:
         if not self.prompted:
             return []
-        rewards, _, columns = self._scored
+        rewards, columns = self._scored.rewards, self._scored.columns
+        rows = [self.rollouts.described(number) for number in range(len(rewards))]
         rows = [
-            {"prompt": sample.row.prompt, "output": sample.output, "reward": reward, "finish": completion.finish}
-            for sample, completion, reward in zip(
-                self.rollouts.samples, self.rollouts.completions, rewards, strict=True
-            )
+            {"prompt": row["prompt"], "output": row["output"], "reward": reward} | row
+            for row, reward in zip(rows, rewards, strict=True)
         ]
         return [row | {name: x[n] for name, x in columns.items() if name not in row} for n, row in enumerate(rows)]

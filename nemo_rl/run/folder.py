@@ -18,7 +18,7 @@ from nemo_rl import storage
 from nemo_rl.errors import UserError
 from nemo_rl.models.checkpoint import MODEL_FOLDER, STATE_FILE, saved_steps
 
-_TABLES = ("completions", "verdicts")
+_TABLES = ("completions", "verdicts", "rollouts")
 _OUTPUTS = (
     "config.yaml",
     "metrics.jsonl",

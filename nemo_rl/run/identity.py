@@ -44,6 +44,7 @@ def resolved_settings(strategy: OpenRun, algorithm: Algorithm, data: DataModule)
             "batch": {"size": data.batch_size, "max_tokens": strategy.max_tokens},
             "optim": algorithm.optim.model_dump(),
             "generation": algorithm.generation.model_dump() | {"eval": algorithm.generation.evaluation.model_dump()},
+            "rollout": algorithm.rollout.model_dump(),
             "reward": algorithm.reward.model_dump(),
             **{o.group: o.settings.model_dump() for o in trainer.callbacks if isinstance(o, Observer)},  # type: ignore[attr-defined]
             "run": strategy.run.model_dump() | {"dir": str(strategy.folder.path), "date": strategy.date.isoformat()},

@@ -18,7 +18,7 @@ from typing import Any, Self
 import yaml
 
 from nemo_rl import console
-from nemo_rl.algorithms.settings import BY_CLASS
+from nemo_rl.algorithms.settings import ALGORITHMS, BY_CLASS, command_name
 from nemo_rl.errors import UserError, redacted
 from nemo_rl.models.checkpoint import Checkpoint, DamagedCheckpoint
 from nemo_rl.run.folder import RunFolder
@@ -26,6 +26,7 @@ from nemo_rl.settings import flatten, merge, nested
 
 REFERENCES = (
     *("algorithm._target_", "algorithm.teacher", "model.path", "model.lora.path", "data.train", "data.eval"),
+    *("rollout.tools", "rollout.environment"),
     *("reward.fn", "reward.metric_fn", "reward.model", "judge.fn", "judge.model", "judge.url", "logger"),
 )
 _JUDGE = {"judge.fn", "judge.model", "judge.url"}
@@ -45,6 +46,7 @@ _ADDED_TO_ILQL = {
     "algorithm.target_warmup": False,
 }
 _ADDED_TO_PPO = {"algorithm.center_rewards": False, "algorithm.head_lr": None}
+_ADDED_TO_CLIPPED = {"algorithm.importance_cap": None}
 
 
 def with_added_settings(identity: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,6 +56,11 @@ def with_added_settings(identity: Mapping[str, Any]) -> dict[str, Any]:
     added = dict(_ADDED)
     added |= _ADDED_TO_ILQL if {"algorithm.expectile", "algorithm.q_heads"} <= identity.keys() else {}  # or a subclass
     added |= _ADDED_TO_PPO if {"algorithm.gae_lambda", "algorithm.critic"} <= identity.keys() else {}
+    added |= (
+        _ADDED_TO_CLIPPED
+        if {"algorithm.clip", "algorithm.kl_weight", "algorithm.group_size"} <= identity.keys()
+        else {}
+    )
     return added | dict(identity)
 
 
@@ -63,7 +70,7 @@ class StoredRun:
         self.folder, self.identity, self.algorithm = folder, dict(identity), str(identity["algorithm"])
         # The identity has hashes in the place of files, and the rewards by their names.
         values = {key: x for key, x in with_added_settings(identity).items() if "." in key and key not in REFERENCES}
-        values |= {"algorithm._target_": self.algorithm.lower()} | flatten(more) | _read_config(folder)
+        values |= {"algorithm._target_": command_name(self.algorithm)} | flatten(more) | _read_config(folder)
         if "run.date" not in values and folder and (record := folder / "run.json").exists():
             # Format 1 has no date. This file was written at the last launch, whose date the data was rendered with.
             values["run.date"] = datetime.date.fromtimestamp(record.stat().st_mtime).isoformat()
@@ -132,7 +139,7 @@ def resumed(values: Mapping[str, Any], presets: Collection[str] = (), follow: bo
     given = {key: value for key, value in flatten(values).items() if key not in presets or key in REFERENCES}
     target = given.get("algorithm._target_", stored and stored.algorithm)
     name = target.__name__ if isinstance(target, type) else re.split("[.:]", str(target))[-1]
-    if not stored or name.lower() != stored.algorithm.lower():  # which is then refused as another run
+    if not stored or command_name(name) != command_name(stored.algorithm):  # which is then refused as another run
         return dict(values)
     settings = stored.settings
     if "trainer.max_epochs" in given:
@@ -164,7 +171,7 @@ def _record(folder: Path, references: Mapping[str, Any]) -> Path:
 
 
 def _references(values: Mapping[str, Any]) -> dict[str, Any]:
-    built_in = {name.lower() for name in BY_CLASS}
+    built_in = set(ALGORITHMS)
     built_in |= {f"nemo_rl.algorithms.{module}.{name}" for module in built_in for name in BY_CLASS}
     harmless = {"algorithm._target_": built_in, "logger": {"none", "tensorboard"}}
     return {key: values[key] for key in REFERENCES if values.get(key) and str(values[key]) not in harmless.get(key, ())}

@@ -174,6 +174,8 @@ class Supervisor(Callback):
         self._metrics = metrics | {"train/tokens_per_second": metrics["train/tokens"] / metrics["time/step"]}
         self._metrics["memory/peak_gib"] = self._strategy.take_peak_bytes() / GIB
         health.watch_loss(self._algorithm, metrics["train/loss"])
+        if (log := self._algorithm.take_rollout_log()) and console.is_rank_zero() and (lines := log.lines()):
+            self._strategy.folder.write_table("rollouts", step, lines)
         last = step == self._steps
         skipped = metrics["train/skipped"] and not metrics["train/updates"]  # such weights may be beyond help
         if last or (run.save_every and step % run.save_every == 0 and not skipped):

@@ -4,11 +4,9 @@ import random
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from nemo_rl import storage
 from nemo_rl.data.drafts import Answers
 from nemo_rl.tasks import Task
+from nemo_rl.tasks.small_model import make_model
 
 _EDGES = (
     "a:a b:dju c:ekor d:alt e:bs f:dhim g:cqru h:c i:dh j:n k:bgjn l:b m:befghs n:ab o:r p:ju q:fj r:gjo s:du t:k u:bis"
@@ -97,30 +95,14 @@ class RandomWalks(Task):
 
     def model(self, home: Path, seed: int, role: str, weights: bool) -> str:
         """A small GPT-2: random, or taught to walk at random, or a wider one taught the best walks."""
-        from transformers import AutoConfig
-
         name, lessons = {
             "learner": ("untrained", None),
             "improver": ("walker", walks),
             "teacher": ("teacher", _best_walks),
         }[role]
-        folder, config = (
-            home / f"{name}-{seed}",
-            AutoConfig.for_model(**_CONFIG | {"n_embd": 144} if role == "teacher" else _CONFIG),
-        )
-        if not folder.exists():
-            saved = config
-            if weights:
-                from transformers import AutoModelForCausalLM
-
-                torch.manual_seed(seed)
-                saved = AutoModelForCausalLM.from_config(config).eval()
-            if weights and lessons:
-                _imitate(saved, _tokenizer()([walk + _END for walk in lessons()], padding=True, return_tensors="pt"))
-            saved.save_pretrained(storage.scratch(folder))
-            _tokenizer().save_pretrained(storage.scratch(folder))
-            storage.publish(folder)
-        return str(folder)
+        config = _CONFIG | {"n_embd": 144} if role == "teacher" else _CONFIG
+        texts = [walk + _END for walk in lessons()] if lessons else []
+        return make_model(home / f"{name}-{seed}", config, _tokenizer, seed if weights else None, texts)
 
 
 def _tokenizer() -> Any:
@@ -130,17 +112,6 @@ def _tokenizer() -> Any:
     letters = Tokenizer(models.BPE({token: number for number, token in enumerate([*GRAPH, _END])}, merges=[]))
     letters.decoder = decoders.Fuse()
     return PreTrainedTokenizerFast(tokenizer_object=letters, bos_token=_END, eos_token=_END, pad_token=_END)
-
-
-def _imitate(model: Any, data: Any, steps: int = 150) -> None:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=steps)
-    for rows in torch.randint(len(data.input_ids), (steps, 48), device="cpu"):
-        tokens, real = data.input_ids[rows], data.attention_mask[rows, 1:].bool()
-        torch.nn.functional.cross_entropy(model(tokens).logits[:, :-1][real], tokens[:, 1:][real]).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
 
 
 TASK = RandomWalks()

@@ -24,6 +24,9 @@ class Episode:
     token_rewards: np.ndarray | None = None  # for each trained token, where `reward` is the sum of several turns'
     rejected: bool = False  # the rejected completion of a pair, which comes straight after the chosen one
     starts: tuple[int, ...] = ()  # where each sequence after the first begins
+    member: int = 0  # its number in the group of its row
+    truncated: bool = False  # a rollout that reached `generation.max_new_tokens`
+    skipped: bool = False  # it adds nothing to the loss, so it counts in the means but never goes through the model
 
     @classmethod
     def of(cls, prompt: np.ndarray | Sequence[int], completion: np.ndarray | Sequence[int], **about: Any) -> Self:

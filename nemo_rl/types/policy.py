@@ -12,7 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from nemo_rl.types.batch import Batch
-from nemo_rl.types.sampler import Completion, FinalStates, Request, Sampling
+from nemo_rl.types.ranks import Replicas
+from nemo_rl.types.sampler import CacheDemand, FinalStates, Sampler, Sampling
 
 
 class Output(dict[str, Tensor]):
@@ -29,17 +30,22 @@ Loss = Callable[[Batch, Output], tuple[Tensor, dict[str, Tensor]]]
 
 
 class Policy(Protocol):
-    decode_steps: int  # the forward passes that the last `generate` took, on the busiest replica
+    @property
+    def replicas(self) -> Replicas:
+        """The copies of the model that decode, each on its own."""
 
     @property
     def updates(self) -> int:
         """The optimizer steps that it has taken."""
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """One completion for each request, from the `Sampler` of one replica or another."""
+    def decoding(self, sampling: Sampling, demand: CacheDemand) -> AbstractContextManager[Sampler]:
+        """The sampler of this rank's replica. Its KV cache lasts while this is open."""
 
     def score(self, minibatches: Sequence[Batch], reference: bool = False) -> Batch:
-        """All their episodes in order, with the `Output` as columns. With `reference` it is the starting model's."""
+        """All their episodes in order, with the `Output` as columns. With `reference` it is the starting model's.
+
+        A skipped episode gets zeros.
+        """
 
     def update(self, batch: Batch, loss: Loss, lr: float, head_lr: float | None = None) -> dict[str, float]:
         """One optimizer step, skipped if `loss` or `grad_norm` in the metrics that it returns is not finite."""

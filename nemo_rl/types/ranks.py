@@ -1,7 +1,7 @@
 """How code above the engine spreads work over the ranks. Every rank must make the same calls."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,9 @@ class Ranks(Protocol):
     def barrier(self) -> None:
         """Wait for all ranks, however long they take."""
 
+    def gather(self, value: Item) -> list[Item]:
+        """Every rank's value, which should be small."""
+
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Run item i on rank i modulo `size`, and give every rank all results, which should be small.
 
@@ -24,6 +27,13 @@ class Ranks(Protocol):
 
     def share_arrays(self, own: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
         """Give every rank the one-dimensional arrays of all ranks. Each travels once, with no padding."""
+
+
+class Replicas(NamedTuple):
+    members: Sequence[Sequence[int]]  # the ranks of each replica
+    own: int  # the replica that this rank belongs to
+    ranks: Ranks  # of that replica
+    reports: bool  # whether this rank is the one that tells the others what its replica has sampled
 
 
 def owned_ranges(count: int, ranks: int, group_size: int = 1) -> list[range]:

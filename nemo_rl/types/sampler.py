@@ -1,7 +1,7 @@
 """The contract of a sampler: requests go in, and completions come out as they finish."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -22,22 +22,37 @@ Steer = Callable[[FinalStates], Tensor]
 
 @dataclass(frozen=True)
 class Sampling:
-    max_new_tokens: int
+    max_new_tokens: int  # of an episode, after its prompt
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
     eos: frozenset[int] = frozenset()
-    stop: Callable[[list[int]], bool] | None = None  # whether a completion's newest token ends it
+    stop: Callable[[list[int]], bool] | None = None  # whether a turn's newest token ends it
     max_cache_tokens: int | None = None
     steer: Steer | None = None
 
 
+class CacheDemand(NamedTuple):
+    """What a KV cache is sized for."""
+
+    rows: int  # that a replica has at once
+    longest: int  # the tokens of a row that must fit
+    limit: int  # no row has more tokens than this
+
+
+NO_TOKENS = np.empty(0, np.int32)
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
-    """Its completion depends on the weights, the prompt and the seed, and never on the other requests."""
+    """Its completion depends on the weights, its tokens and its seed, and never on the other requests."""
 
+    episode: int  # a later request for the same episode goes on from this one's KV cache
     prompt: np.ndarray
     seed: int  # of 64 bits, signed
+    max_new_tokens: int
+    continuation: np.ndarray = field(default_factory=lambda: NO_TOKENS)  # what follows the prompt already
+    turn_start: int = 0  # where in that the turn in progress began
 
 
 def random_seeds(key: Sequence[int], count: int) -> list[int]:
@@ -45,18 +60,31 @@ def random_seeds(key: Sequence[int], count: int) -> list[int]:
     return np.random.default_rng(key).integers(-(2**63), 2**63, count).tolist()
 
 
-Finish = Literal["eos", "stop", "length"]
+Finish = Literal["eos", "stop", "length", "turns"]
+"""`turns` is for an episode whose last allowed turn made a tool call."""
 
 
 @dataclass(frozen=True)
 class Completion:
     tokens: np.ndarray
-    logprobs: np.ndarray  # the sampler's own, at the temperature and before top-k and top-p
+    logprobs: np.ndarray  # under the distribution that each was drawn from: after the temperature, top-k and top-p
     finish: Finish
 
 
 class Sampler(Protocol):
-    """Serves one data-parallel replica, all of whose ranks call it with the same requests."""
+    """Serves one replica, all of whose ranks make the same calls, for as long as the weights stay as they are."""
 
-    def run(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[Request, Completion]]:
+    passes: int  # the forward passes so far
+
+    @property
+    def busy(self) -> bool:
+        """Whether any request is unfinished."""
+
+    def submit(self, request: Request) -> None:
         """Equal prompts are read once."""
+
+    def advance(self) -> list[tuple[int, Completion]]:
+        """Do a little of the work. Gives the episodes whose requests that finished."""
+
+    def release(self, episode: int) -> None:
+        """No further request will come for it. Until then its KV cache is kept, unless others need the room."""

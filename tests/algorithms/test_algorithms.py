@@ -27,7 +27,9 @@ def advantages(kind, models, *groups):
 
 @pytest.mark.parametrize("name", ["ppo", "ppo_frozen", "ppo_lora_top", "ppo_critic", "grpo_small_cache", "grpo_lora"])
 def test_with_a_rate_of_zero_the_ratio_is_one_and_there_is_no_kl(name, models, tmp_path):
-    jobs.fit(case(name, models, optim={"lr": 0}), tmp_path)  # GPT-2's config has dropout 0.1
+    jobs.fit(
+        case(name, models, optim={"lr": 0}, generation={"top_k": None}), tmp_path
+    )  # GPT-2's config has dropout 0.1
     rows = [(row["train/ratio"], row["rollout/kl"], row["rollout/sampler_gap"]) for row in jobs.metrics(tmp_path)[1:]]
     assert rows == [pytest.approx((1, 0, 0), abs=1e-4)] * 3
 

@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import nemo_rl
 from nemo_rl import cli, console
-from nemo_rl.algorithms.settings import BY_CLASS
-from nemo_rl.cli.config import ALGORITHMS, parse
+from nemo_rl.algorithms.settings import ALGORITHMS, BY_CLASS
+from nemo_rl.cli.config import parse
 from nemo_rl.cli.job import Job
 from nemo_rl.tasks import arithmetic, randomwalks
 

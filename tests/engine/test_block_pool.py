@@ -48,10 +48,12 @@ class Memory:
 
         return wait
 
-    def prefill(self, rows, cached):
-        about = [(row.slot, row.request.seed, n) for row, n in zip(rows, cached, strict=True)]
+    def prefill(self, rows):
+        about = [(row.slot, row.request.seed, row.cached) for row in rows]
         sequences = {row.slot: tuple(row.sequence.tolist()) for row in rows}
         return self.queue(lambda: self.sequences.update(sequences) or [[self.sample(*row) for row in about]])
+
+    resume = prefill
 
     def decode(self, rows, passes):
         about = [(row.slot, row.request.seed, row.length - 1) for row in rows]
@@ -71,7 +73,8 @@ def test_every_row_reads_only_its_own_history_and_no_block_is_leaked(seed):
     prompts = [
         np.r_[system, rng.integers(1, 3, rng.integers(1, 20))].astype(np.int32) for _ in range(rng.integers(1, 7))
     ]
-    requests = [Request(prompts[rng.integers(len(prompts))], n) for n in range(rng.integers(1, 40))]
+    chosen = [prompts[rng.integers(len(prompts))] for _ in range(rng.integers(1, 40))]
+    quota, reply = int(rng.choice([3, 11, 99])), rng.integers(1, 25, rng.integers(1, 12)).tolist()
     blocks = blocks_for(max(map(len, prompts)) + limit) + int(rng.choice([0, 5, 30, 999]))
     stages, burst, queued = [(1, 1, 1), (1, 8, 2), (3, 8, 2)][seed % 3]
     stage = SimpleNamespace(
@@ -80,12 +83,22 @@ def test_every_row_reads_only_its_own_history_and_no_block_is_leaked(seed):
     )
     runner = Memory(int(rng.choice([3, 16, 99])), blocks)
     scheduler = Scheduler(runner, stage, blocks, int(rng.integers(1, 200)), Sampling(limit, eos=frozenset([0])))
-    finished = {row.request: row.tokens for row in scheduler.run(requests)}
-    for request in requests:
+    found, resting = [[] for _ in chosen], list(range(len(chosen)))
+    while resting or scheduler.busy:  # each pauses after its quota, gets a reply to each EOS, and rests for a while
+        for n in [resting.pop() for _ in range(len(resting)) if rng.random() < 0.5]:
+            if (left := limit - len(found[n])) > 0:
+                scheduler.submit(Request(n, chosen[n], n, min(left, quota), np.array(found[n], np.int32)))
+            else:
+                scheduler.release(n)
+        for n, completion in scheduler.advance() if scheduler.busy else ():
+            found[n] += completion.tokens.tolist() + reply * (completion.finish == "eos")
+            resting.append(n)
+    for n, prompt in enumerate(chosen):
         want = []
-        while len(want) < limit and want[-1:] != [0]:
-            want.append(next_token([*request.prompt.tolist(), *want], request.seed))
-        assert finished[request] == want
+        while len(want) < limit:
+            want.append(next_token([*prompt.tolist(), *want], n))
+            want += reply * (want[-1] == 0)
+        assert found[n] == want
     pool = scheduler._pool
     assert not any(map(pool.shared_prefix, prompts))
     assert sorted(pool.take(pool.free)) == list(range(1, blocks + 1))

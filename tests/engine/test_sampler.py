@@ -13,16 +13,15 @@ from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogi
 from nemo_rl.data.encoder import ChatEncoder
 from nemo_rl.data.rows import Row
 from nemo_rl.engine.generate import kv_cache
-from nemo_rl.engine.generate.sampler import MegatronSampler
 from nemo_rl.engine.generate.sampling import draw
 from nemo_rl.errors import UserError
 from nemo_rl.models.budgets import BLOCK_TOKENS
 from nemo_rl.models.pretrained import PretrainedModel
-from nemo_rl.rollout.rollouts import Rollouts
 from nemo_rl.rollout.settings import DecodingSettings
+from nemo_rl.rollout.source import RolloutSource
 from nemo_rl.types.batch import Batch
 from nemo_rl.types.episode import Episode
-from nemo_rl.types.sampler import Request, Sampling, random_seeds
+from nemo_rl.types.sampler import CacheDemand, Request, Sampling, random_seeds
 
 PROMPTS = [episode.prompt for episode in engines.ragged(len(tiny.TOKENS), groups=7).episodes]
 
@@ -37,7 +36,7 @@ def tokens(completions):
 def test_draws_follow_hugging_faces_distribution(size, temperature, top_k, top_p, varied):
     torch.manual_seed(size)
     logits, count = 2 * torch.randn(1, size), 20_000
-    warped = scaled = TemperatureLogitsWarper(float(temperature))(None, logits)
+    warped = TemperatureLogitsWarper(float(temperature))(None, logits)
     for warper in (TopKLogitsWarper(top_k or size), TopPLogitsWarper(top_p)):
         warped = warper(None, warped)
     streams, positions = torch.tensor(random_seeds((1,), count)), torch.arange(count)
@@ -47,14 +46,15 @@ def test_draws_follow_hugging_faces_distribution(size, temperature, top_k, top_p
     assert not seen[want == 0].any()
     common = want > 5
     assert ((seen - want) ** 2 / want)[common].sum() < common.sum() + 5 * (2 * common.sum()).sqrt()  # chi-squared
-    torch.testing.assert_close(logprobs, scaled.log_softmax(1)[0, drawn], atol=1e-5, rtol=0)
+    torch.testing.assert_close(logprobs, warped.log_softmax(1)[0, drawn], atol=1e-5, rtol=0)
 
 
 def test_logits_one_and_zero_at_temperature_a_half():
-    drawn, logprobs = draw(
-        torch.tensor([[1.0, 0.0]]), torch.zeros(1).long(), torch.zeros(1).long(), Sampling(1, 0.5, 1)
+    logits, seeds = torch.tensor([[1.0, 0.0, -1.0]] * 50), torch.arange(50)
+    drawn, logprobs = draw(logits, seeds, 0 * seeds, Sampling(1, 0.5, 2))
+    assert dict(zip(drawn.tolist(), logprobs.tolist(), strict=True)) == pytest.approx(
+        {0: -0.1269, 1: -2.1269}, abs=1e-4
     )
-    assert (drawn.item(), logprobs.item()) == (0, pytest.approx(-0.1269, abs=1e-4))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama_tied"])
@@ -83,8 +83,8 @@ def test_a_group_and_a_shared_prefix_hold_their_blocks_once(models):
     """With a copy of its prompt for each row, the cache would hold three rows at a time."""
     policy, prompts = engines.build(models["gpt2"]), [engines.ids(*[5] * 48, 3 + n // 4) for n in range(8)]
     want = engines.generate(policy, prompts, Sampling(4))
-    assert tokens(engines.generate(policy, prompts, Sampling(4, max_cache_tokens=48 + 8 * 16))) == tokens(want)
-    assert policy.decode_steps == 4
+    found, passes = engines.decode(policy, prompts, random_seeds((0,), 8), Sampling(4, max_cache_tokens=48 + 8 * 16))
+    assert (tokens(found), passes) == (tokens(want), 4)
 
 
 def test_the_cache_lies_in_the_gradient_buffer_whatever_that_holds(models, monkeypatch):
@@ -119,25 +119,20 @@ def test_a_prompt_is_read_once_for_its_group_and_completions_differ(models):
 
 def rollouts(path, **settings):
     rows = [Row("", "", prompt) for prompt in PROMPTS]
-    return Rollouts.sample(
-        engines.build(path),
-        ChatEncoder.of(PretrainedModel(path)),
-        rows,
-        DecodingSettings(max_new_tokens=20, **settings),
-        (0,),
-    )
+    source = RolloutSource(engines.context(), None, engines.build(path), ChatEncoder.of(PretrainedModel(path)), None)
+    return source.for_evaluation(rows, DecodingSettings(max_new_tokens=20, **settings), None)
 
 
 def test_a_stop_string_that_spans_tokens_ends_the_completion(models):
     free = rollouts(models["gpt2"])
     index = next(
         n
-        for n, completion in enumerate(free.completions)
+        for n, completion in enumerate(free.trajectories)
         if len(completion.tokens) > 8 and min(completion.tokens) > tiny.EOS
     )
     text, stop = free.samples[index].output, free.samples[index].output[4:7]
     stopped, end = rollouts(models["gpt2"], stop=["never", stop]), text.index(stop)
-    assert (stopped.completions[index].finish, stopped.samples[index].output) == ("stop", text[:end])
+    assert (stopped.trajectories[index].finish, stopped.samples[index].output) == ("stop", text[:end])
     assert stopped.samples[index].tokens == free.samples[index].tokens[: end + 3]
 
 
@@ -146,7 +141,7 @@ def test_the_models_generation_config_gives_its_eos_ids_and_nothing_else(models,
     (path / "generation_config.json").write_text(
         json.dumps({"top_p": 0.1, "do_sample": True, "eos_token_id": tiny.ENDS})
     )
-    assert tokens(rollouts(str(path)).completions) == tokens(rollouts(models["gpt2"], eos_ids=tiny.ENDS).completions)
+    assert tokens(rollouts(str(path)).trajectories) == tokens(rollouts(models["gpt2"], eos_ids=tiny.ENDS).trajectories)
 
 
 def test_sampled_ids_are_trained_even_if_their_text_would_encode_otherwise(models, tmp_path):
@@ -155,8 +150,8 @@ def test_sampled_ids_are_trained_even_if_their_text_would_encode_otherwise(model
     tokenizer = tiny.tokenizer([*tiny.TOKENS[:-1], pair], [tuple(pair)])
     tokenizer.save_pretrained(path)
     drawn = rollouts(str(path))
-    trained = [e.tokens[e.loss_mask].tolist() for (e,) in drawn.groups([0] * len(PROMPTS))]
-    assert trained == tokens(drawn.completions)
+    trained = [e.tokens[e.loss_mask].tolist() for (e,) in drawn.episodes([0] * len(PROMPTS))]
+    assert trained == tokens(drawn.trajectories)
     assert any(len(tokenizer(tokenizer.decode(ids[:2])).input_ids) < len(ids[:2]) for ids in trained)
 
 
@@ -170,14 +165,27 @@ def test_what_cannot_fit_is_refused(sampling, message, models):
 
 def test_a_completion_depends_on_its_request_and_not_on_its_place_or_company(models):
     policy, sampling = engines.build(models["llama"]), Sampling(20, eos=frozenset(tiny.ENDS))
-    requests = [Request(prompt, seed) for seed, prompt in enumerate(PROMPTS)]
-    assert tokens(policy.generate(requests[::-3], sampling)) == tokens(policy.generate(requests, sampling))[::-3]
+    seeds = list(range(len(PROMPTS)))
+    some, every = (engines.decode(policy, PROMPTS[::step], seeds[::step], sampling)[0] for step in (-3, 1))
+    assert tokens(some) == tokens(every)[::-3]
+
+
+def test_pausing_changes_no_completion_and_reads_no_token_twice(models):
+    policy, sampling, seen = engines.build(models["llama"]), Sampling(20, eos=frozenset(tiny.ENDS)), []
+    policy.stage.decoder.layers[0].register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
+    want, _ = engines.decode(policy, PROMPTS, range(len(PROMPTS)), sampling)
+    read = sum(seen)
+    assert tokens(engines.decode(policy, PROMPTS, range(len(PROMPTS)), sampling, quota=3)[0]) == tokens(want)
+    assert sum(seen) == 2 * read
 
 
 def test_the_sampler_gives_completions_as_they_finish(models):
-    requests, passes = [Request(engines.ids(5), seed) for seed in range(20)], []
-    stage = engines.build(models["llama"]).stage
-    stage.decoder.layers[0].register_forward_hook(lambda *_: passes.append(None))
-    finished = MegatronSampler(stage, 99).run(requests, Sampling(20, eos=frozenset(tiny.ENDS), max_cache_tokens=9999))
-    delays = [len(passes) - len(completion.tokens) for _, completion in finished]
+    delays = []
+    with engines.build(models["llama"]).decoding(
+        Sampling(20, eos=frozenset(tiny.ENDS)), CacheDemand(20, 21, 21)
+    ) as sampler:
+        for number in range(20):
+            sampler.submit(Request(number, engines.ids(5), number, 20))
+        while sampler.busy:
+            delays += [sampler.passes - len(completion.tokens) for _, completion in sampler.advance()]
     assert len(delays) == 20 and set(delays) <= {0, 1}

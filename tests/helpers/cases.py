@@ -33,6 +33,8 @@ _PPO = _ONLINE | {
 }
 _GROUPS = {"group_size": 4, "minibatches": 1, "epochs": 1}
 _GRPO = _ONLINE | {"name": "grpo", "algorithm": _GROUPS | {"clip": 0.05, "kl_weight": 0.1}}
+_RELATIVE = _ONLINE | {"algorithm": {"group_size": 3, "minibatches": 1, "epochs": 2, "kl_weight": 0.0}}
+_RELATIVE |= {"reward_fn": f"{tiny.__file__}:has_vowel", "eval": tiny.prompts(2)}
 _OFFLINE = _BASE | {"train": tiny.answered(), "batch": {"size": 6, "max_tokens": 45}}  # step 3 starts an epoch
 
 
@@ -64,12 +66,28 @@ CASES = {
     "ilql_full_lora": (_ILQL, "gpt2_heads", {"model": {"lora": "gpt2_adapter", "recompute": 2}}),
     "ilql_one_row": (_ILQL, "llama_head", {"batch": {"size": 1}}),
     "ppo": (_PPO, "gpt2", {"model": {"offload_reference": True}, "batch": {"max_tokens": 1000}}),
-    "ppo_frozen": (_PPO, "llama", {"model": {"num_layers_unfrozen": 1}}),
+    "ppo_frozen": (_PPO, "llama", {"generation": {"top_k": 25}, "model": {"num_layers_unfrozen": 1}}),
     "ppo_lora_top": (_PPO, "llama", {"model": {"lora": "llama_top_adapter", "num_layers_unfrozen": 3}}),
     "ppo_critic": (_PPO, "llama", {"algorithm": {"critic": "separate"}, "model": {"num_layers_unfrozen": 4}}),
     "grpo_small_cache": (_GRPO, "llama_tied", {"generation": {"max_cache_tokens": 90}}),
     "grpo_lora": (_GRPO, "llama", {"model": {"lora": "llama_adapter"}, "algorithm": {"minibatches": 2}}),
     "rloo": (_GRPO, "gpt2", {"name": "rloo", "algorithm": {"kl_weight": 0.0}}),
+    "dapo": (
+        _RELATIVE,
+        "llama",
+        {"name": "dapo", "algorithm": {"clip": 0.02, "clip_high": 0.05, "overlong_tokens": 4}},
+    ),
+    "dr_grpo": (_RELATIVE, "gpt2", {"name": "dr_grpo", "algorithm": {"clip": 0.02, "scale_rewards": "none"}}),
+    "gspo": (
+        _RELATIVE,
+        "llama",
+        {
+            "name": "gspo",
+            "algorithm": {"clip": 0.03, "clip_high": 0.06, "scale_rewards": "batch"},
+            "generation": {"top_k": 30},
+        },
+    ),
+    "cispo": (_RELATIVE, "llama", {"name": "cispo", "algorithm": {"clip_high": 0.05, "mask_truncated": True}}),
     "rft": (_ONLINE, "llama", {"name": "rft", "algorithm": _GROUPS}),
     "grpo_reward_model": (_GRPO, "stablelm", {"reward": {"model": "scorer"}}),
     "grpo_system_prompt": (_GRPO, "mistral", _system(_GRPO)),
@@ -104,4 +122,5 @@ def case(name, models, /, **changes):
 
 def densely(job):
     online = {"ppo": dense.PPO, "grpo": dense.GRPO, "rloo": dense.RLOO, "rft": dense.RFT}
+    online |= {"dapo": dense.DAPO, "dr_grpo": dense.DrGRPO, "gspo": dense.GSPO, "cispo": dense.CISPO}
     return ilql(job) if job["name"] == "ilql" else online.get(job["name"], Offline)(job)()

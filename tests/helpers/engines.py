@@ -7,17 +7,20 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from nemo_rl.data.rows import Row
 from nemo_rl.engine.parallel.topology import start
 from nemo_rl.engine.train.policy import MegatronPolicy
 from nemo_rl.models.optim import OptimSettings
 from nemo_rl.models.pretrained import PretrainedModel
 from nemo_rl.models.settings import ModelSettings
 from nemo_rl.models.spec import ModelSpec
+from nemo_rl.rollout.loop import RolloutLoop
+from nemo_rl.rollout.trajectory import RolloutGroup
 from nemo_rl.run.stopwatch import Stopwatch
 from nemo_rl.types.batch import Batch
 from nemo_rl.types.context import RunContext
 from nemo_rl.types.episode import Episode
-from nemo_rl.types.sampler import Request, random_seeds
+from nemo_rl.types.sampler import CacheDemand, random_seeds
 
 
 def build(path, device="cpu", dtype=torch.float32, max_tokens=4096, model=None, **options):
@@ -47,7 +50,20 @@ def ranks_in_turn(size):
 
 def generate(policy, prompts, sampling):
     seeds = random_seeds((0,), len(prompts))
-    return policy.generate([Request(prompt, seed) for prompt, seed in zip(prompts, seeds, strict=True)], sampling)
+    return decode(policy, prompts, seeds, sampling)[0]
+
+
+def decode(policy, prompts, seeds, sampling, quota=None):
+    """The trajectories, and the forward passes that they took."""
+    groups = [RolloutGroup.of(Row("", "", prompt), [seed]) for prompt, seed in zip(prompts, seeds, strict=True)]
+    longest = max(map(len, prompts)) + sampling.max_new_tokens
+    with policy.decoding(sampling, CacheDemand(len(groups), longest, longest)) as sampler:
+        loop = RolloutLoop(sampler, policy.stage.topology.world, policy.replicas, sampling.max_new_tokens)
+        loop.add(groups)
+        while loop.running:
+            loop.run(quota)
+        passes = loop.share()
+    return [group.trajectories[0] for group in groups], passes
 
 
 def ids(*tokens):

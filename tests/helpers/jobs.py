@@ -18,7 +18,7 @@ from pytorch_lightning import Callback, Trainer
 from safetensors.torch import save_file
 
 import nemo_rl
-from nemo_rl.cli.config import ALGORITHMS
+from nemo_rl.algorithms.settings import ALGORITHMS
 from nemo_rl.engine.model.stage import Stage
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.models.tensors import TensorFiles, slice_key
@@ -69,6 +69,7 @@ def make(job):
         optim=job.get("optim"),
         generation=job.get("generation"),
         reward=job.get("reward"),
+        rollout=job.get("rollout"),
         **job.get("algorithm", {}),
     )
 

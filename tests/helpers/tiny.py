@@ -188,6 +188,11 @@ def vowels(outputs):
     return [sum(char in "aeiou0123" for char in output) - 0.1 * len(output) for output in outputs]
 
 
+def has_vowel(outputs):
+    """Many groups get equal rewards from it."""
+    return [float(bool(set(output) & set("aeiou"))) for output in outputs]
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)

@@ -160,34 +160,42 @@ class Online:
 
     def clipped(self, episodes):
         ratio = torch.cat([(self.logprobs(self.policy, e) - e["old"]).exp() for e in episodes])
-        advantages = torch.cat([e["advantages"] for e in episodes])
-        held = ratio.clamp(1 - self.s["clip"], 1 + self.s["clip"])
+        advantages = torch.cat([e["advantages"] * e["weight"] for e in episodes])
+        held = ratio.clamp(1 - self.s["clip"], 1 + self.s.get("clip_high", self.s["clip"]))
         return torch.maximum(-ratio * advantages, -held * advantages).mean()
 
+    def sampler_weight(self, episode):
+        """The model's probability over the sampler's is the mass that top-k keeps."""
+        chances = self.distributions(self.policy, episode).probs
+        return chances.topk(self.case["generation"].get("top_k") or chances.shape[1]).values.sum(1)
+
+    def draw(self, batch):
+        """The episodes of the rows that an on-policy run has in that step."""
+        size, group, rows = self.case["batch"]["size"], self.s["group_size"], self.case["train"]
+        first = (batch - 1) * size % len(rows)
+        prompts = [encode(p) for p in rows[first : first + size] for _ in range(group)]
+        replies = self.policy.sample(prompts, (0, 0, batch), self.case["generation"])
+        rewards = (tiny.has_vowel if self.case.get("reward_fn") else tiny.vowels)(list(map(decode, replies)))
+        if path := self.case.get("reward", {}).get("model"):
+            judge = AutoModelForSequenceClassification.from_pretrained(path)
+            chats = [[0, *turn("u", decode(p)), *turn("a", decode(x))] for p, x in zip(prompts, replies, strict=True)]
+            rewards = list(np.add(rewards, [judge(torch.tensor([chat])).logits.item() for chat in chats]))
+        return [{"prompt": p, "reply": x, "reward": r} for p, x, r in zip(prompts, replies, rewards, strict=True)]
+
     def __call__(self):
-        size, group, steps = self.case["batch"]["size"], self.s["group_size"], []
+        group, steps = self.s["group_size"], []
         for step in (1, 2, 3):
-            prompts = [encode(p) for p in self.case["train"][(step - 1) * size : step * size] for _ in range(group)]
-            replies = self.policy.sample(prompts, (0, 0, step), self.case["generation"])
-            rewards = tiny.vowels(list(map(decode, replies)))
-            if path := self.case.get("reward", {}).get("model"):
-                judge = AutoModelForSequenceClassification.from_pretrained(path)
-                chats = [
-                    [0, *turn("u", decode(p)), *turn("a", decode(x))] for p, x in zip(prompts, replies, strict=True)
-                ]
-                scores = [judge(torch.tensor([chat])).logits.item() for chat in chats]
-                rewards = list(np.add(rewards, scores))
-            episodes = [
-                {"prompt": p, "reply": x, "reward": r} for p, x, r in zip(prompts, replies, rewards, strict=True)
-            ]
-            metrics = {"rollout/reward": np.mean(rewards), "rollout/length": np.mean(list(map(len, replies)))}
+            episodes = self.draw(step)
+            metrics = {"rollout/reward": np.mean([e["reward"] for e in episodes])}
+            metrics["rollout/length"] = np.mean([len(e["reply"]) for e in episodes])
             with torch.no_grad():
                 for e in episodes:
                     e["old"], e["reference"] = self.logprobs(self.policy, e), self.logprobs(self.reference, e)
+                    e["weight"] = self.sampler_weight(e)
                 if self.s.get("kl_weight"):
                     metrics["rollout/kl"] = np.mean([(e["old"] - e["reference"]).sum().item() for e in episodes])
                 episodes = self.prepare([episodes[n : n + group] for n in range(0, len(episodes), group)], metrics)
-                entropies = [self.distributions(self.policy, e).entropy() for e in episodes]
+                entropies = [self.distributions(self.policy, e).entropy() for e in episodes if not e.get("flat")]
                 metrics["rollout/entropy"] = torch.cat(entropies).mean().item()
             parts, order = (np.array_split(episodes, self.s["minibatches"]), np.random.default_rng([0, 2, step]))
             results = []
@@ -249,14 +257,17 @@ class PPO(Online):
 
 class GRPO(Online):
     def advantage(self, reward, others):
-        return (reward - np.mean([reward, *others])) / (np.std([reward, *others]) or 1)
+        spread = {"group": np.std([reward, *others]), "batch": np.std(self.rewards), "none": 1}
+        return (reward - np.mean([reward, *others])) / (spread[self.s.get("scale_rewards", "group")] or 1)
 
     def prepare(self, groups, metrics):
+        self.rewards = [e["reward"] for group in groups for e in group]
         for group in groups:
             for e in group:
+                e["flat"] = len({x["reward"] for x in group}) == 1 and not self.s["kl_weight"]  # for the entropy alone
                 advantage = self.advantage(e["reward"], [other["reward"] for other in group if other is not e])
                 e["advantages"] = torch.full((len(e["reply"]),), float(advantage))
-        return [e for group in groups for e in group]
+        return [e for group in groups for e in group if e["reply"][-1] in tiny.ENDS or not self.s.get("mask_truncated")]
 
     def losses(self, episodes):
         gap = torch.cat([e["reference"] - self.logprobs(self.policy, e) for e in episodes])
@@ -266,6 +277,52 @@ class GRPO(Online):
 class RLOO(GRPO):
     def advantage(self, reward, others):
         return reward - np.mean(others)
+
+
+class DAPO(GRPO):
+    rows_used = 0
+
+    def draw(self, step):
+        size, group, limit = self.case["batch"]["size"], self.s["group_size"], self.case["generation"]["max_new_tokens"]
+        episodes, wanted = [], size
+        while wanted:
+            batch, row = divmod(self.rows_used, size)
+            drawn = super().draw(batch + 1)[row * group : (row + 1) * group]
+            episodes, wanted = episodes + drawn, wanted - (len({e["reward"] for e in drawn}) > 1)
+            self.rows_used += 1
+        for e in episodes:
+            e["penalty"] = max(0, len(e["reply"]) - limit + self.s["overlong_tokens"]) / self.s["overlong_tokens"]
+        return episodes
+
+    def prepare(self, groups, metrics):
+        varied = [group for group in groups if len({e["reward"] for e in group}) > 1]
+        return super().prepare(
+            [[e | {"reward": e["reward"] - e["penalty"]} for e in group] for group in varied], metrics
+        )
+
+
+class DrGRPO(GRPO):
+    def losses(self, episodes):
+        tokens = sum(len(e["reply"]) for e in episodes)
+        return {"policy": self.clipped(episodes) * tokens / len(episodes) / self.case["generation"]["max_new_tokens"]}
+
+
+class GSPO(GRPO):
+    def losses(self, episodes):
+        terms = []
+        for e in episodes:
+            ratio = (self.logprobs(self.policy, e) - e["old"]).exp().prod() ** (1 / len(e["reply"]))
+            held = ratio.clamp(1 - self.s["clip"], 1 + self.s["clip_high"])
+            terms.append(-min(ratio * e["advantages"][0], held * e["advantages"][0]) * e["weight"].mean())
+        return {"policy": torch.stack(terms).mean()}
+
+
+class CISPO(GRPO):
+    def losses(self, episodes):
+        logprobs = torch.cat([self.logprobs(self.policy, e) for e in episodes])
+        old, advantages, weights = (torch.cat([e[key] for e in episodes]) for key in ("old", "advantages", "weight"))
+        ratio = (logprobs.detach() - old).exp().clamp(max=1 + self.s["clip_high"])
+        return {"policy": -(ratio * weights * advantages * logprobs).mean()}
 
 
 class RFT(Online):

@@ -1,31 +1,36 @@
 """A request in progress."""
 
-from dataclasses import dataclass, field
-
 import numpy as np
 
 from nemo_rl.errors import UserError
 from nemo_rl.types.sampler import Completion, Finish, Request, Sampling
 
 
-@dataclass(eq=False)
 class Generation:
-    request: Request
-    tokens: list[int] = field(default_factory=list)  # that have reached the host
-    logprobs: list[float] = field(default_factory=list)
-    finish: Finish | None = None
-    queued: int = 0  # tokens that the device has been asked for, and that have not reached the host yet
-    slot: int = 0  # while it is running: its line of the block table
-    blocks: list[int] = field(default_factory=list)
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens: list[int] = request.continuation[request.turn_start :].tolist()  # of the turn, on the host
+        self.logprobs: list[float] = []  # of those that this request has sampled
+        self.finish: Finish | None = None
+        self.queued = 0  # tokens that the device has been asked for, and that have not reached the host yet
+        self.slot = 0  # while it has blocks: its line of the block table
+        self.blocks: list[int] = []
+        self.cached = 0  # while it waits with blocks: the tokens whose keys and values they hold
 
     @property
     def length(self) -> int:
-        """Of its prompt and its completion, once the queued tokens are sampled."""
-        return len(self.request.prompt) + len(self.tokens) + self.queued
+        """Of its prompt and all that follows, once the queued tokens are sampled."""
+        return len(self.request.prompt) + self.request.turn_start + len(self.tokens) + self.queued
+
+    @property
+    def tokens_left(self) -> int:
+        return self.request.max_new_tokens - len(self.logprobs) - self.queued
 
     @property
     def sequence(self) -> np.ndarray:
-        return np.concatenate([self.request.prompt, np.array(self.tokens, np.int32)])
+        request = self.request
+        earlier = request.continuation[: request.turn_start]
+        return np.concatenate([request.prompt, earlier, np.array(self.tokens, np.int32)])
 
     def extend(self, tokens: list[float], logprobs: list[float], sampling: Sampling) -> None:
         """Take queued tokens, up to the one that ends the completion."""
@@ -39,11 +44,12 @@ class Generation:
                 self.finish = "eos"
             elif sampling.stop and sampling.stop(self.tokens):
                 self.finish = "stop"
-            elif len(self.tokens) == sampling.max_new_tokens:
+            elif len(self.logprobs) == self.request.max_new_tokens:
                 self.finish = "length"
             if self.finish:
                 return
 
     def completion(self) -> Completion:
         assert self.finish
-        return Completion(np.array(self.tokens, np.int32), np.array(self.logprobs, np.float32), self.finish)
+        tokens = np.array(self.tokens[-len(self.logprobs) :], np.int32)
+        return Completion(tokens, np.array(self.logprobs, np.float32), self.finish)

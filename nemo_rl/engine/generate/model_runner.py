@@ -70,36 +70,48 @@ class ModelRunner:
             slots, places, blocks = self._kernels.upload(np.array(entries).T)
             self._block_table[slots, places] = blocks.int()
 
-    def prefill(self, rows: Sequence[Generation], cached: Sequence[int]) -> Pending:
+    def prefill(self, rows: Sequence[Generation]) -> Pending:
         """Read each prompt once, and any tokens after it, and sample a token for each row.
 
-        `cached` has the number of each row's tokens that are in shared blocks, which it must not write.
+        A row's cached tokens are in shared blocks, which it must not write.
         """
-        packed, upload, prompts = PackedSequence(), self._kernels.upload, [row.request.prompt for row in rows]
+        packed, prompts = PackedSequence(), [row.request.prompt for row in rows]
         groups, indices = group_by_prompt(prompts), dict[int, np.ndarray]()
         distinct = [prompts[group[0]] for group in groups]
         shared = packed.add(shared_prefix(distinct, sum(map(len, distinct))))
         for group, prompt in zip(groups, distinct, strict=True):
             prefix = packed.add(prompt, shared)
             indices |= {number: packed.add(rows[number].sequence, prefix) for number in group}
-        sources = upload(np.concatenate([indices[number][skipped:] for number, skipped in enumerate(cached)]))
-        in_blocks = ((np.array(row.blocks)[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel() for row in rows)
-        targets = upload(
-            np.concatenate([own[n : row.length] for own, n, row in zip(in_blocks, cached, rows, strict=True)])
-        )
-        attend = self._stage.attention_over(packed)
+        return self._read(rows, packed, [indices[number] for number in range(len(rows))], None)
 
-        def store_and_attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            self._cache[2 * layer].index_copy_(0, targets, key[sources])
-            self._cache[2 * layer + 1].index_copy_(0, targets, value[sources])
-            return attend(layer, query, key, value)
+    def resume(self, rows: Sequence[Generation]) -> Pending:
+        """Read only the tokens after each row's cached ones, and sample a token for each row."""
+        packed, indices = PackedSequence(), []
+        first = sum(row.length - row.cached for row in rows)  # the cached keys are put after the new ones
+        for row in rows:
+            indices.append(packed.add(row.sequence, np.arange(first, first + row.cached)))
+            first += row.cached
+        past = np.concatenate([_places(row)[: row.cached] for row in rows])
+        return self._read(rows, packed, indices, self._kernels.upload(past))
 
-        ends, end_of_row = np.unique([indices[number][-1] for number in range(len(rows))], return_inverse=True)
-        x = (
-            None
-            if self._pipeline.first
-            else self._received(self._hidden.new_empty(packed.length, self._hidden.shape[1]))
-        )
+    def _read(
+        self, rows: Sequence[Generation], packed: PackedSequence, indices: list[np.ndarray], past: Tensor | None
+    ) -> Pending:
+        """`indices` has the place in `packed` of each row's tokens, and `past` those in the cache that it attends to."""
+        upload, attend = self._kernels.upload, self._stage.attention_over(packed)
+        sources = upload(np.concatenate([own[row.cached :] for own, row in zip(indices, rows, strict=True)]))
+        targets = upload(np.concatenate([_places(row)[row.cached : row.length] for row in rows]))
+
+        def store_and_attend(layer: int, query: Tensor, *keys_and_values: Tensor) -> Tensor:
+            seen = []
+            for cache, new in zip(self._cache[2 * layer : 2 * layer + 2], keys_and_values, strict=True):
+                cache.index_copy_(0, targets, new[sources])
+                seen.append(new if past is None else torch.cat([new, cache.index_select(0, past)]))
+            return attend(layer, query, *seen)
+
+        ends, end_of_row = np.unique([own[-1] for own in indices], return_inverse=True)
+        shape = packed.length, self._hidden.shape[1]
+        x = None if self._pipeline.first else self._received(self._hidden.new_empty(shape))
         wanted = upload(ends) if self._pipeline.last else None
         x = self._stage.decode(x, upload(packed.tokens), upload(packed.positions), store_and_attend, wanted)
         slots, positions, seeds = upload(np.array(_inputs(rows)).T)
@@ -169,6 +181,11 @@ class ModelRunner:
             return on_host
 
         return wait
+
+
+def _places(row: Generation) -> np.ndarray:
+    """Of the tokens of its blocks, in the cache."""
+    return (np.array(row.blocks)[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()
 
 
 def _inputs(rows: Sequence[Generation]) -> list[tuple[int, int, int]]:

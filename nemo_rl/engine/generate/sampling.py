@@ -9,15 +9,14 @@ from nemo_rl.types.sampler import Sampling
 
 
 def draw(logits: Tensor, seeds: Tensor, positions: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """Tokens [B] and their log-probs before top-k and top-p. Overwrites `logits`; never waits for the device."""
+    """Tokens [B] and their log-probs after top-k and top-p. Overwrites `logits`; never waits for the device."""
     size = logits.shape[1]
     if sampling.temperature == 0:
         return logits.argmax(1), -unnormalized_probabilities(logits, 1).sum(1).log()
     if sampling.top_p == 1 and (sampling.top_k or size) >= size:
         return kernels.on(logits.device).sample(logits, sampling.temperature, seeds, positions)
     mass = unnormalized_probabilities(logits, sampling.temperature)
-    total = mass.sum(1)
-    return race(mass.masked_fill_(mass < _threshold(mass, sampling), 0), seeds, positions, total)
+    return race(mass.masked_fill_(mass < _threshold(mass, sampling), 0), seeds, positions)
 
 
 def _threshold(mass: Tensor, sampling: Sampling) -> Tensor:

@@ -25,8 +25,8 @@ def _noise(seeds: Tensor, positions: Tensor, width: int) -> Tensor:
     return (((x >> 41) & ((1 << 23) - 1)) + 0.5).mul_(2.0**-23).log_().neg_()
 
 
-def race(mass: Tensor, seeds: Tensor, positions: Tensor, total: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Tokens [B] in proportion to `mass` [B, V], and the logs of their fractions of `total`, by default of its sum."""
+def race(mass: Tensor, seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Tokens [B] in proportion to `mass` [B, V], and the logs of their fractions of its sum."""
     size = mass.shape[1]
     whole = size // BLOCK * BLOCK
     blocks = torch.cat(
@@ -39,8 +39,7 @@ def race(mass: Tensor, seeds: Tensor, positions: Tensor, total: Tensor | None = 
     tokens = members.clamp(max=size - 1)
     candidates = mass.gather(1, tokens) * (members < size)
     winner = (candidates / within).argmax(1, keepdim=True)
-    total = blocks.sum(1) if total is None else total
-    return tokens.gather(1, winner)[:, 0], (candidates.gather(1, winner)[:, 0] / total).log()
+    return tokens.gather(1, winner)[:, 0], (candidates.gather(1, winner)[:, 0] / blocks.sum(1)).log()
 
 
 def unnormalized_probabilities(logits: Tensor, temperature: float) -> Tensor:

@@ -4,12 +4,14 @@ from datetime import timedelta
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
 from nemo_rl.engine.parallel import megatron_on_cpu
 from nemo_rl.engine.parallel.collectives import Group, HostGroup
+from nemo_rl.types.ranks import Replicas
 
 # Ranks wait here while one reads data or writes an export. A dead rank is noticed by other means.
 _PATIENCE = timedelta(days=1)
@@ -28,13 +30,20 @@ class Topology:
         self.pipeline = Group(parallel_state.get_pipeline_model_parallel_group())
         self.data = Group(parallel_state.get_data_parallel_group())
         self.world = HostGroup(dist.new_group(backend="gloo", timeout=_PATIENCE))
-        pipelines = sorted(set(self.world.gather(tuple(dist.get_process_group_ranks(self.pipeline.group)))))
-        self.stages = HostGroup(dist.new_subgroups_by_enumeration(pipelines, backend="gloo")[0])
+        grid = np.arange(self.world.size).reshape(pipeline, -1, tensor)  # as Megatron orders the ranks
+        self.stages = _host_group(grid.reshape(pipeline, -1).T.tolist())
+        members = grid.swapaxes(0, 1).reshape(self.data.size, -1).tolist()
+        self.replicas = Replicas(members, self.data.rank, _host_group(members), self.is_output_rank)
 
     @property
     def is_output_rank(self) -> bool:
         """Whether this rank reports the results of its data-parallel replica."""
         return self.pipeline.last and self.tensor.first
+
+
+def _host_group(groups: list[list[int]]) -> HostGroup:
+    """This rank's, among groups that divide the world."""
+    return HostGroup(dist.new_subgroups_by_enumeration(groups, _PATIENCE, "gloo")[0])
 
 
 def start(tensor: int, pipeline: int, sequence: bool, device: torch.device) -> Topology:

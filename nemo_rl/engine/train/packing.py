@@ -55,9 +55,11 @@ def plan(episodes: Sequence[Episode], max_tokens: int, replicas: int, stages: in
     """The replicas get even loads, in equally many micro-batches, and enough to fill a pipeline.
 
     A micro-batch is over `max_tokens` only if it is a single episode or pair, and empty only if its replica has too
-    few of those. A shared prefix counts for each prompt, as attention has a copy of its keys for each.
+    few of those. Skipped episodes are in none. A shared prefix counts for each prompt, as attention has a copy of its
+    keys for each.
     """
-    units = _units(episodes, max_tokens)
+    if not (units := _units(episodes, max_tokens)):
+        return [[[]] for _ in range(replicas)]
     total = sum(size for size, _ in units)
     depth = pipeline_depth(total / replicas, max_tokens, stages)
     if replicas * stages > 1:
@@ -83,6 +85,8 @@ def metrics(episodes: Sequence[Episode], made: Plan, max_tokens: int) -> dict[st
     """How full the micro-batches are, and the mean replica's load as a fraction of the heaviest."""
     sizes = [[_sharing([episodes[n] for n in rows]).length for rows in own if rows] for own in made]
     loads, count = [sum(own) for own in sizes], sum(map(len, sizes))
+    if not count:
+        return {}
     return {
         "batch/micro_batches": count,
         "batch/fill": sum(min(size, max_tokens) for own in sizes for size in own) / (count * max_tokens),
@@ -93,7 +97,9 @@ def metrics(episodes: Sequence[Episode], made: Plan, max_tokens: int) -> dict[st
 def _units(episodes: Sequence[Episode], limit: int) -> list[_Unit]:
     """The episodes of each prompt, split into units of at most `limit` tokens. A pair is never split."""
     units = []
-    for group in group_by_prompt([episode.prompt for episode in episodes]):
+    for equal in group_by_prompt([episode.prompt for episode in episodes]):
+        if not (group := [index for index in equal if not episodes[index].skipped]):
+            continue
         shared = size = len(episodes[group[0]].prompt)
         members: list[int] = []
         for index in (index for index in group if not episodes[index].rejected):

@@ -2,16 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_rl.engine.generate.sampler import MegatronSampler
+from nemo_rl.engine.generate.sampler import Decoder
 from nemo_rl.engine.model.divergence import TeacherOutputs
 from nemo_rl.engine.model.stage import Stage
 from nemo_rl.engine.model.weight_init import WeightInit
@@ -29,7 +28,8 @@ from nemo_rl.models.weight import TensorSlice
 from nemo_rl.types.batch import Batch, Ragged
 from nemo_rl.types.context import Timer
 from nemo_rl.types.policy import Loss, Output
-from nemo_rl.types.sampler import Completion, FinalStates, Finish, Request, Sampling
+from nemo_rl.types.ranks import Replicas
+from nemo_rl.types.sampler import CacheDemand, FinalStates, Sampler, Sampling
 
 
 class MegatronPolicy:
@@ -48,8 +48,7 @@ class MegatronPolicy:
         self.state = State(self.stage, self.optimizer)
         self.state.begin(init.fill)
         self._schedule = Schedule(self.stage, self.optimizer.model, memory, timer)
-        self._sampler = MegatronSampler(self.stage, memory.max_tokens, self.optimizer.gradient_buffers)
-        self.decode_steps = 0
+        self._decoder = Decoder(self.stage, memory.max_tokens, self.optimizer.gradient_buffers)
         teacher = spec.teacher_spec
         self._teacher = MegatronPolicy(teacher, topology, dtype, memory, seed, timer) if teacher else None
         copy = self.stage.kernels.offloaded if memory.offload_reference else torch.clone
@@ -68,24 +67,14 @@ class MegatronPolicy:
 
         self.state.begin(fill, padding=False)
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        if not requests:
-            return []
-        with self._timer("generation"):
-            sampling = replace(sampling, max_cache_tokens=self._sampler.cache_tokens(requests, sampling))
-            numbers = {request: number for number, request in enumerate(requests)}
-            own = {
-                numbers[request]: x for request, x in self._sampler.run(self._sampler.own_requests(requests), sampling)
-            }
-            self.decode_steps = max(self._world.gather(self._sampler.passes))
-            own = own if self._topology.is_output_rank else {}
-            tokens = self._world.share_arrays({number: x.tokens for number, x in own.items()})
-            logprobs = self._world.share_arrays({number: x.logprobs for number, x in own.items()})
-            reasons = get_args(Finish)
-            finishes = self._world.share_arrays(
-                {n: np.array([reasons.index(x.finish)], np.int8) for n, x in own.items()}
-            )
-        return [Completion(tokens[n], logprobs[n], reasons[finishes[n][0]]) for n in range(len(requests))]
+    @property
+    def replicas(self) -> Replicas:
+        return self._topology.replicas
+
+    @contextmanager
+    def decoding(self, sampling: Sampling, demand: CacheDemand) -> Iterator[Sampler]:
+        with self._timer("generation"), self._decoder.open(sampling, demand) as sampler:
+            yield sampler
 
     @torch.no_grad()
     def score(self, minibatches: Sequence[Batch], reference: bool = False) -> Batch:
@@ -103,9 +92,12 @@ class MegatronPolicy:
             ends = np.cumsum([whole.episodes[row].num_trained for row in rows])
             for name, flat in values.items():
                 own[name].update(zip(rows, np.split(flat.float().cpu().numpy(), ends[:-1]), strict=True))
+        zeros = np.zeros(whole.width, np.float32)
         for name in max(self._world.gather(list(own)), key=len):
             by_row = self._world.share_arrays(own[name])
-            whole = whole.add(**{name: Ragged(by_row[row] for row in range(len(whole)))})
+            whole = whole.add(
+                **{name: Ragged(by_row.get(row, zeros[: e.num_trained]) for row, e in enumerate(whole.episodes))}
+            )
         return whole
 
     def update(self, batch: Batch, loss: Loss, lr: float, head_lr: float | None = None) -> dict[str, float]:
@@ -122,7 +114,7 @@ class MegatronPolicy:
                     policy._schedule.change_memory(memory)
         plan, terms = done
         with self._timer("optimizer"):
-            metrics = self._sum_over_ranks(terms | {"grad_norm": self.optimizer.squared_norm()})
+            metrics = {"loss": 0.0} | self._sum_over_ranks(terms | {"grad_norm": self.optimizer.squared_norm()})
             metrics["grad_norm"] = math.sqrt(metrics["grad_norm"])
             if math.isfinite(metrics["loss"] + metrics["grad_norm"]):
                 self.optimizer.step(lr, lr if head_lr is None else head_lr, metrics["grad_norm"])

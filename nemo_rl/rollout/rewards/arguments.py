@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nemo_rl.data.messages import Chat
 from nemo_rl.data.rows import Row
 
 # verl's names for a call on one sample, and for a call on many.
@@ -22,17 +23,38 @@ VERL_COLUMNS = ("data_source", "reward_model", "ground_truth", "extra_info")
 class Sample:
     """A completion of a row. If its text is given as a function, only the ranks that read it pay for decoding it."""
 
-    def __init__(self, row: Row, output: str | Callable[[], str], ids: Sequence[int] | np.ndarray = ()) -> None:
-        self.row, self._output, self.ids = row, output, ids
+    def __init__(
+        self,
+        row: Row,
+        text: str | Callable[[], str],
+        ids: Sequence[int] | np.ndarray = (),
+        messages: Chat | None = None,
+        environment: Any = None,
+        owner: int | None = None,
+    ) -> None:
+        """An episode of several turns has `messages`, and an `owner`: the rank on which it has its `environment`."""
+        self.row, self._text, self.ids = row, text, ids
+        self.messages, self.environment, self.owner = messages, environment, owner
 
     @cached_property
+    def completion(self) -> str:
+        """All that follows the prompt."""
+        return self._text() if callable(self._text) else self._text
+
+    @property
     def output(self) -> str:
-        return self._output() if callable(self._output) else self._output
+        """The completion; or of several turns, what the model said in its last."""
+        return self.messages[-1]["content"] if self.messages else self.completion
 
     @property
     def text(self) -> str:
-        """The prompt as the model read it, then the output."""
-        return self.row.prompt_text + self.output
+        """The prompt as the model read it, then the completion."""
+        return self.row.prompt_text + self.completion
+
+    @property
+    def chat(self) -> Chat:
+        """The completion as messages."""
+        return self.messages or [{"role": "assistant", "content": self.output}]
 
     @property
     def tokens(self) -> list[int]:
@@ -61,8 +83,7 @@ class Tracked(list[Any]):
 
 
 def _completion(sample: Sample) -> Any:
-    chat = isinstance(sample.row.prompt, list)
-    return [{"role": "assistant", "content": sample.output}] if chat else sample.output
+    return sample.chat if sample.messages or isinstance(sample.row.prompt, list) else sample.output
 
 
 def _ground_truth(sample: Sample) -> Any:
@@ -80,7 +101,7 @@ OF_SAMPLES: dict[str, _Getter] = {
 }
 OF_VERL: dict[str, _Getter] = {
     "data_source": lambda sample: sample.row.extra.get("data_source"),
-    "solution_str": lambda sample: sample.output,
+    "solution_str": lambda sample: sample.completion,
     "ground_truth": _ground_truth,
     "extra_info": lambda sample: sample.row.extra.get("extra_info") or {},
 }
@@ -93,10 +114,10 @@ def column(name: str) -> _Getter:
 
 def values(getter: _Getter, samples: Sequence[Sample]) -> Tracked:
     """The samples of a group share their row, and a function may change what it gets, so each has a copy."""
-    return Tracked(_copied(getter(sample)) for sample in samples)
+    return Tracked(copied(getter(sample)) for sample in samples)
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
     """A value that cannot be copied, such as a client with a lock, is shared."""
     if type(value) is list and set(map(type, value)) <= {int, str}:  # `deepcopy` is slow on thousands of ids
         return value.copy()

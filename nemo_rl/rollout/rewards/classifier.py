@@ -176,7 +176,10 @@ class Classifier:
         """The policy cannot forge a turn for it: markers that a completion spells out stay text."""
         prompt, template = sample.row.prompt or "", self._codec.template
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        conversation = template.prepared(Conversation([*chat, {"role": "assistant", "content": sample.output}], ()))
+        # Many templates refuse tool turns, so of an episode that has any, it reads only the last turn.
+        takes_all = not any("tool_calls" in turn or turn["role"] == "tool" for turn in sample.chat)
+        last = [{"role": "assistant", "content": sample.output}]
+        conversation = template.prepared(Conversation([*chat, *(sample.chat if takes_all else last)], ()))
         return template.render(conversation.turns, conversation, generation_prompt=False)
 
     @torch.no_grad()

@@ -9,10 +9,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import numpy as np
-from pydantic import BeforeValidator
 
 from nemo_rl.errors import UserError
 from nemo_rl.rollout.rewards import arguments
@@ -31,15 +30,6 @@ from nemo_rl.settings import locate
 Scores = list[float | None]
 
 EXTRA = "log_extra/"  # before the name of a part that is a column for tables, and may hold anything
-
-
-def _name_or_function(value: Any) -> Any:
-    if not (value is None or isinstance(value, str) or callable(value)):
-        raise ValueError("should be file.py:name, or a function")
-    return value
-
-
-NamedFunction = Annotated[Any, BeforeValidator(_name_or_function)]
 
 
 class Function:

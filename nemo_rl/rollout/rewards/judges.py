@@ -12,8 +12,8 @@ from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt,
 from nemo_rl.errors import UserError, redacted
 from nemo_rl.rollout.rewards.arguments import Sample
 from nemo_rl.rollout.rewards.classifier import Classifier
-from nemo_rl.rollout.rewards.function import Call, Function, NamedFunction
-from nemo_rl.settings import Location, Settings
+from nemo_rl.rollout.rewards.function import Call, Function
+from nemo_rl.settings import Location, NamedFunction, Settings
 from nemo_rl.types.context import RunContext
 from nemo_rl.types.ranks import Ranks
 

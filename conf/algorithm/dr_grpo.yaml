@@ -1,0 +1,1 @@
+_target_: nemo_rl.algorithms.dr_grpo.DrGRPO

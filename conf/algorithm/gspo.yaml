@@ -1,0 +1,1 @@
+_target_: nemo_rl.algorithms.gspo.GSPO
