@@ -7,6 +7,7 @@ import jobs
 import pytest
 import tiny
 import torch
+from pytorch_lightning import Callback
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 ROWS = tiny.answered(6)
@@ -111,3 +112,44 @@ def test_orpo_agrees_but_for_the_prompt_in_its_cross_entropy(paths, tmp_path):
     peer = trainer("trl.SFT", {}, paths["policy"], answers, tmp_path / "sft")
     peer.train()
     assert found["train/nll"] == pytest.approx(peer.state.log_history[0]["loss"], abs=1e-4)
+
+
+_CLIP = {"clip": 0.02, "clip_high": 0.04}
+ONLINE = {
+    "grpo": (_CLIP | {"mask_truncated": True}, {"loss_type": "dapo", "mask_truncated_completions": True}),
+    "dapo": (_CLIP | {"overlong_penalty": 0}, {"loss_type": "dapo"}),
+    "dr_grpo": (_CLIP, {"loss_type": "dr_grpo"}),
+    "gspo": (_CLIP, {"loss_type": "grpo", "importance_sampling_level": "sequence"}),
+    "cispo": ({"clip_high": 0.04}, {"loss_type": "cispo", "epsilon_high": 1.04}),
+}
+
+
+@pytest.mark.parametrize("name", ONLINE)
+def test_online_losses_and_gradient_norms_agree_over_three_updates_on_the_same_completions(name, paths, tmp_path):
+    """Advantages are not scaled, as TRL's standard deviation has Bessel's correction and ours does not."""
+    (settings, theirs), seen, found = ONLINE[name], [], []
+
+    def reward(completion_ids, **_):
+        seen.append(completion_ids)
+        return [sum(ids) % 7 / 3 + n % 2 / 10 for n, ids in enumerate(completion_ids)]
+
+    class Spy(Callback):
+        def on_train_start(self, trainer, algorithm):
+            update = algorithm.update
+            algorithm.update = lambda *arguments: found.append(update(*arguments)) or found[-1]
+
+    job = {"name": name, "model": paths["policy"], "train": ["ab", "cde"], "eval": None, "reward_fn": reward}
+    job |= {"algorithm": settings | {"group_size": 4, "epochs": 3, "scale_rewards": "none"}, "batch": {"size": 2}}
+    job |= {"optim": {"lr": RATE, "schedule": "constant", "eps": 1e-3}, "generation": {"max_new_tokens": 30}}
+    jobs.fit(job | {"trainer": {"max_steps": 1}, "data": {"eval_replies": 0}}, tmp_path / "ours", callbacks=[Spy()])
+    options = {"num_generations": 4, "num_iterations": 3, "max_completion_length": 30, "scale_rewards": "none"}
+    options |= {"epsilon": 0.02, "epsilon_high": 0.04, "shuffle_dataset": False} | theirs
+    rows = [{"prompt": prompt} for prompt in job["train"]] * 4
+    peer = trainer("trl.GRPO", options, paths["policy"], rows, tmp_path / "trl", reward_funcs=reward)
+    generate = peer._generate_single_turn
+    peer._generate_single_turn = lambda *arguments, **more: (seen[0], *generate(*arguments, **more)[1:])
+    peer.train()
+    want = [(row["loss"], row["grad_norm"]) for row in peer.state.log_history[:3]]
+    assert found[-1]["clip_share"] > 0 and {len(ids) == 30 for ids in seen[0]} == {True, False}
+    ours = [(row["loss"], row["grad_norm"]) for row in found]
+    torch.testing.assert_close(torch.tensor(ours), torch.tensor(want), atol=1e-4, rtol=0)
