@@ -31,6 +31,7 @@ setup(
         "transformers>=5.22.2,<6",  # earlier ones lose the spaces of some byte-level tokenizers
         "datasets>=4.0",
         "filelock",
+        "fla-core>=0.6",  # the kernels of Qwen3.5's delta nets, which only a GPU loads
         "huggingface_hub",
         "jinja2",
         "matplotlib",

@@ -27,6 +27,7 @@ import nemo_rl
 from nemo_rl.data.rows import Row
 from nemo_rl.engine.parallel.topology import Topology
 from nemo_rl.engine.train.policy import MegatronPolicy
+from nemo_rl.models.layout import Layout
 from nemo_rl.models.spec import MemoryChoice, ModelSpec
 from nemo_rl.run.stopwatch import Stopwatch
 from nemo_rl.types.context import RunContext
@@ -106,7 +107,11 @@ class World:
             sampler.busy = False
             return done
 
-        yield (sampler := SimpleNamespace(busy=False, passes=0, submit=submit, advance=advance, release=lambda _: None))
+        yield (
+            sampler := SimpleNamespace(
+                busy=False, passes=0, submit=submit, advance=advance, release=lambda _: None, finish=lambda: None
+            )
+        )
 
     @property
     def payload_bytes(self) -> int:
@@ -115,24 +120,31 @@ class World:
         return int(8 * tokens + 2 * self.prompts.nbytes)
 
     def join(self, stack: ExitStack) -> None:
-        dist.init_process_group("fake", rank=self.rank, world_size=self.size, store=FakeStore())
-        new_group = dist.new_group
+        fake_world(stack, self.rank, self.size)
         stand_ins = {
-            "torch.distributed.new_group": lambda ranks=None, **_: new_group(ranks),
-            "torch.distributed.new_subgroups_by_enumeration": lambda groups, *_: [
-                new_group(next(x for x in groups if self.rank in x))
-            ],
             "torch.distributed.all_gather_object": self.all_gather_object,
             "torch.distributed.broadcast": self.broadcast,
             "nemo_rl.engine.generate.sampler.Decoder.open": self.sampler,
-            "nemo_rl.engine.train.schedule.get_forward_backward_func": lambda: _schedule_with_no_model,
+            "nemo_rl.engine.train.schedule.get_forward_backward_func": lambda *_: _schedule_with_no_model,
         }
         for name, stand_in in stand_ins.items():
             stack.enter_context(patch(name, stand_in))
 
 
+def fake_world(stack: ExitStack, rank: int, size: int) -> None:
+    """Process groups whose collectives do nothing."""
+    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+    new_group = dist.new_group
+
+    def own_subgroup(groups: list[list[int]], *_: Any) -> list[Any]:
+        return [new_group(next(group for group in groups if rank in group))]
+
+    stack.enter_context(patch.object(dist, "new_group", lambda ranks=None, **_: new_group(ranks)))
+    stack.enter_context(patch.object(dist, "new_subgroups_by_enumeration", own_subgroup))
+
+
 def _schedule_with_no_model(forward_step_func: Any, data_iterator: Any, num_microbatches: int, **_: Any) -> list[Any]:
-    def model(micro_batch: Any) -> dict[str, torch.Tensor]:
+    def model(micro_batch: Any, _: int) -> dict[str, torch.Tensor]:
         return {name: torch.zeros(len(micro_batch.labels), requires_grad=True) for name in ("logprobs", "entropy")}
 
     results = []
@@ -157,12 +169,12 @@ def measure(ranks: int, completions: int, mean_length: int, home: Path) -> dict[
     world, device = World(ranks, completions, mean_length, len(algorithm.encoder.tokenizer)), torch.device("cpu")
     with ExitStack() as stack:
         world.join(stack)
-        topology, timer = Topology(TENSOR, PIPELINE, True, device), Stopwatch(device)
+        topology, timer = Topology(Layout(TENSOR, PIPELINE, True), device), Stopwatch(device)
 
         def build(spec: ModelSpec) -> MegatronPolicy:
             return MegatronPolicy(spec, topology, torch.float32, MemoryChoice(8192), 0, timer)
 
-        run = RunContext(0, None, 2, 2, False, device, torch.float32, TENSOR, PIPELINE, topology.world, timer, build)
+        run = RunContext(0, None, 2, 2, False, device, torch.float32, topology.layout, topology.world, timer, build)
         algorithm.join(run, None)
         algorithm.trainer = SimpleNamespace(global_step=0)
         algorithm.configure_model()

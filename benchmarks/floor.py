@@ -7,6 +7,8 @@ import shapes
 import torch
 from workloads import Workload
 
+from nemo_rl.models.config import describe
+
 
 def needed_flop(work: Workload, answers: Sequence[int]) -> float:
     """Two operations a weight forward, and two for each gradient that is wanted.
@@ -23,6 +25,8 @@ def needed_flop(work: Workload, answers: Sequence[int]) -> float:
     chosen = sum(answers)
     tokens = sum(work.prompts) + chosen - len(answers)
     layer = sum(m * n for m, n in linears)
+    if c.model_type in ("qwen3_moe", "qwen3_5_text"):
+        layer = sum(map(describe(c.to_dict()).active_weights, range(layers))) / layers
     trunk, logits = 2 * tokens * layers * layer, 2 * chosen * hidden * vocabulary  # of a forward pass
     if work.attention:  # two products with each earlier token
         trunk += sum(2 * hidden * layers * (p + a - 1) ** 2 for p, a in zip(work.prompts, answers, strict=True))

@@ -4,7 +4,7 @@ Needs Linux and matplotlib, and trl and peft for the peer, which on a GPU is fas
 downloaded. Each side is a process with one thread, timed after a short step and a full one. The sides are `ours`,
 `same` (ours with the peer's matrix library and allocator; on a CPU only) and `peer`. The sections are `steps`, which is
 all workloads; the reference jobs, `rollouts` (beside vLLM where that is installed) and `training`; and
-`ilql-sft`, `data`, `ranks`, `cluster`, `scale`, `startup`, `walks` and `operators`.
+`ilql-sft`, `data`, `ranks`, `cluster`, `stalls`, `scale`, `startup`, `walks` and `operators`.
 
 The file for --outside holds the measurements of a peer that cannot run in this environment:
 

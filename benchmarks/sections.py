@@ -11,6 +11,7 @@ from pathlib import Path
 
 import preparing
 import reference
+import shapes
 import steps
 from processes import OURS, Failed, environment, script, settings, watch
 from shapes import text
@@ -97,6 +98,23 @@ def cluster(bench: Bench) -> Iterator[dict]:
             "Received, MB": line["received"] / 1e6,
             "Received / payload": line["received"] / line["payload"],
         }
+
+
+def stalls(bench: Bench) -> Iterator[dict]:
+    """One real rank, and then rank 0 of simulated worlds. A hold is the part of a save that training waits for."""
+    model = shapes.build("llama-half" if not bench.smoke else "shallow", bench.home, "cpu")
+    for world in (1, 8, 512):
+        run = bench.home / f"stalls-{world}"
+        line = watch(script("stalls", world, model, run=run), run, lambda _: True)[0]
+        yield {
+            "Ranks": world,
+            "Start-up, s": line["start"],
+            "Save, s": line["write_2"],
+            "Hold / save": line["hold_2"] / line["write_2"],
+            "First hold / save": line["hold_1"] / line["write_1"],
+            "Resume, s": line["resume"],
+        }
+        shutil.rmtree(run)
 
 
 def _layouts(training: Job, decoding: Job) -> Iterator[dict]:
@@ -191,6 +209,7 @@ SECTIONS = {
         data,
         ranks,
         cluster,
+        stalls,
         scale,
         startup,
         walks,

@@ -34,18 +34,31 @@ def _llama(vocabulary: int, hidden: int, ffn: int, layers: int, heads: int, kv_h
 
 _GPT2 = {"model_type": "gpt2", "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 _LONG = {"head_dim": 128, "max_position_embeddings": 40960}
+_EXPERTS = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
+_EXPERTS |= {"tie_word_embeddings": False} | _LONG
 SHAPES = {
     "distilgpt2": _GPT2 | {"n_layer": 6},
     "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3),
     "llama-1b": _llama(128256, 2048, 8192, 16, 32, 8),
     "qwen3-1.7b": _llama(151936, 2048, 6144, 28, 16, 8) | {"model_type": "qwen3"} | _LONG,
     "qwen3-8b": _llama(151936, 4096, 12288, 36, 32, 8) | {"model_type": "qwen3", "tie_word_embeddings": False} | _LONG,
+    "qwen3-4b": _llama(151936, 2560, 9728, 36, 32, 8) | {"model_type": "qwen3"} | _LONG,
+    "qwen3-30b-a3b": _llama(151936, 2048, 6144, 48, 32, 4) | _EXPERTS | {"moe_intermediate_size": 768},
+    # Qwen3-30B-A3B at a quarter of its width and vocabulary with four layers, and Qwen3.5-2B likewise with eight.
+    "experts-quarter": _llama(37984, 512, 1536, 4, 8, 1) | _EXPERTS | {"moe_intermediate_size": 192},
+    "hybrid-quarter": _llama(62080, 512, 1536, 8, 2, 1)
+    | {"model_type": "qwen3_5_text", "head_dim": 256, "linear_num_key_heads": 4, "linear_num_value_heads": 4},
     "llama-quarter": _llama(32064, 512, 2048, 16, 8, 2),  # Llama-3.2-1B's proportions at a quarter of its width
     "llama-half": _llama(32064, 1024, 4096, 8, 16, 4),  # and at half its width and depth
     "narrow": _llama(1024, 64, 128, 24, 4, 2),
     "shallow": _llama(1024, 512, 1024, 2, 8, 2),
     "tiny-llama": _llama(1024, 64, 128, 2, 4, 2),
     "tiny-gpt2": _GPT2 | {"vocab_size": 1024, "n_embd": 64, "n_layer": 3, "n_head": 4},
+}
+PUBLISHED = {
+    "Qwen/Qwen3-8B": "qwen3-8b",
+    "Qwen/Qwen3-4B-Instruct-2507": "qwen3-4b",
+    "Qwen/Qwen3-30B-A3B": "qwen3-30b-a3b",
 }
 
 

@@ -70,6 +70,7 @@ def _real(shape: str, algorithm: str, rows: int, **options: object) -> Workload:
 
 
 _GPT2, _SMOL, _LLAMA = "distilgpt2", "smollm2-135m", "llama-1b"
+_EXPERTS, _HYBRID = "experts-quarter", "hybrid-quarter"
 _BETA, _NO_KL = {"beta": 0.1}, {"kl_weight": 0}
 _FULL = {"q_head": "full"}  # the head that trlx has
 _PPO = {"minibatches": 2, "epochs": 4, "kl_weight": 0.001}
@@ -95,6 +96,10 @@ WORKLOADS = {
         "smol-grpo": Workload(_SMOL, "grpo", _like(_QUESTIONS, 2), (), 4, 64, 1 / 64, settings=_NO_KL, peer_rows=1),
         "smol-long": Workload(_SMOL, "sft", [1], [2047], attention=True),
         "smol-lora": _real(_SMOL, "sft", 3, lora_rank=16, peer_rows=1),
+        "experts-sft": _real(_EXPERTS, "sft", 8),
+        "experts-grpo": Workload(_EXPERTS, "grpo", _like(_QUESTIONS, 2), (), 8, 64, 1 / 64, settings=_NO_KL),
+        "hybrid-sft": _real(_HYBRID, "sft", 8, peer_rows=1),
+        "hybrid-grpo": Workload(_HYBRID, "grpo", _like(_QUESTIONS, 2), (), 8, 64, 1 / 64, settings=_NO_KL, peer_rows=2),
         "smol-decode": Workload(_SMOL, "decode", _like(_QUESTIONS, 4), (), 4, 64, 1 / 24),
     },
     "cuda": {

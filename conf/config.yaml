@@ -3,5 +3,5 @@ defaults:
   - _self_
   - algorithm: null
   - task: null
-  - recipe: null  # the settings of one algorithm on one task; chosen from those two
+  - tuning: null  # the settings of one algorithm on one task; chosen from those two
   - parallel: null

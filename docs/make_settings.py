@@ -4,46 +4,32 @@ A page asks for a table with `<!-- settings: GROUP ... -->` or `<!-- settings: a
 it with `<!-- end -->`.
 """
 
-import ast
-import inspect
-import json
 import re
 from collections.abc import Iterator
-from itertools import pairwise
 from pathlib import Path
 
 from nemo_rl.algorithms.settings import ALGORITHMS
 from nemo_rl.cli.config import Config, algorithm_class
+from nemo_rl.cli.descriptions import described, written
 from nemo_rl.settings import Settings, flatten, merge
 
 
-def _meaning(kind: type, name: str) -> str:
-    """The string under the field, in the class or the nearest base that has one."""
-    for base in (base for base in kind.__mro__ if issubclass(base, Settings)):
-        for field, below in pairwise(ast.parse(inspect.getsource(base)).body[0].body):
-            if isinstance(field, ast.AnnAssign) and field.target.id == name and isinstance(below, ast.Expr):
-                return " ".join(below.value.value.split()).removesuffix(".")
-    raise LookupError(f"{kind.__name__}.{name} needs a string under it that says what it means")
-
-
 def _shown(value: object) -> str:
-    return "none" if value in (None, (), {}) else f"`{json.dumps(value, separators=',:').strip(chr(34))}`"
+    return "required" if value is ... else "none" if value in (None, (), {}) else f"`{written(value)}`"
 
 
 def _rows(kind: type[Settings], prefix: str, **given: str) -> Iterator[tuple[str, str, str]]:
-    for name, field in kind.model_fields.items():
-        if not (isinstance(field.annotation, type) and issubclass(field.annotation, Settings)):
-            default = field.get_default(call_default_factory=True, validated_data=given)
-            yield prefix + name, "required" if field.is_required() else _shown(default), _meaning(kind, name)
-        elif prefix + name != "generation.eval":
-            yield from _rows(field.annotation, f"{prefix}{name}.")
+    for key, default, meaning in described(kind, prefix, **given):
+        if not meaning:
+            raise LookupError(f"{key} needs a string under its field that says what it means")
+        yield key, _shown(default), meaning
 
 
 def _algorithm_rows(name: str, **given: str) -> Iterator[tuple[str, str, str]]:
     kind = algorithm_class(name)
     yield from _rows(kind.Settings, "algorithm.", **given)
     for key, value in flatten(merge({"optim": {"lr": Config.model_fields["optim"].default.lr}}, kind.defaults)).items():
-        yield key, _shown(value), "This algorithm's default"
+        yield key, _shown(value), "This algorithm has its own default for this setting."
 
 
 def table(names: list[str]) -> str:

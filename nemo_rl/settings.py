@@ -14,6 +14,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from nemo_rl import other_names
 from nemo_rl.errors import UserError
 
 
@@ -60,7 +61,8 @@ class Settings(BaseModel):
         key = ".".join(filter(None, [prefix, *path]))
         if fault["type"] == "extra_forbidden":
             key = next(iter(flatten({key: fault["input"]})), key)
-            raise UserError(f"unknown setting {key}. {suggest(key, cls.dotted_keys(prefix))}")
+            known = list(cls.dotted_keys(prefix))
+            raise UserError(f"unknown setting {key}. {other_names.answer(key, known) or suggest(key, known)}")
         if fault["type"] == "missing":
             raise UserError(f"{key} is required: add {key}=...")
         if fault["type"] == "model_type":
@@ -78,10 +80,10 @@ class Settings(BaseModel):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A key that was given without its group comes first."""
+    """A key that was given without its group, or in another, comes first."""
     choices = list(choices)
-    nearest = [key for key in choices if key.endswith(f".{word}")] or difflib.get_close_matches(word, choices, 1, 0)
-    return f"Did you mean {nearest[0]}?"
+    same_name = [key for key in choices if key.endswith(f".{word.rpartition('.')[2]}")]
+    return f"Did you mean {difflib.get_close_matches(word, same_name or choices, 1, 0)[0]}?"
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

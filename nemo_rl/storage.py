@@ -5,8 +5,13 @@ import hashlib
 import os
 import shutil
 import tempfile
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from nemo_rl.errors import UserError
 
 
 def cache(kind: str) -> Path:
@@ -24,6 +29,25 @@ def cache(kind: str) -> Path:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+Spread = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+"""A `map` that may run its items on other ranks."""
+
+
+def file_digests(paths: Sequence[Path], spread: Spread | None = None, readers: int = 16) -> list[str]:
+    """With `spread`, up to `readers` ranks each hash some of the files, and all get every digest."""
+
+    def hash_some(first: int) -> list[str]:
+        try:
+            with ThreadPoolExecutor(4) as pool:
+                return list(pool.map(file_digest, paths[first::step]))
+        except OSError as error:
+            raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
+
+    step = min(readers, len(paths)) if spread else 1
+    parts = list((spread or map)(hash_some, range(step)))
+    return [parts[number % step][number // step] for number in range(len(paths))]
 
 
 def checksum(path: Path) -> str:
@@ -53,11 +77,12 @@ def write_text(path: Path, text: str) -> None:
     publish(path)
 
 
-def publish(path: Path) -> None:
-    """Move `scratch(path)` into place."""
+def publish(path: Path, synced: Collection[str] = ()) -> None:
+    """Move `scratch(path)` into place. `synced` names the files in it that are on the disk already."""
     staged = scratch(path)
     for item in [*staged.rglob("*"), staged]:
-        sync(item)
+        if str(item.relative_to(staged)) not in synced:
+            sync(item)
     if path.is_dir():
         discard(path)
     staged.replace(path)

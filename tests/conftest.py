@@ -35,13 +35,16 @@ def models(tmp_path_factory):
             home / "tied", "llama", tie_word_embeddings=True, rope_parameters=llama3, head_dim=16
         ),
     }
-    made |= {name: tiny.save_model(home / name, name) for name in tiny.CONFIGS.keys() - made.keys()}
+    made |= {name: tiny.save_model(home / name, name) for name in tiny.FAMILIES.keys() - made.keys()}
     return made | {
         # Wider and shallower than its students, with a vocabulary that is padded further.
-        "teacher": tiny.save_model(home / "teacher", "gpt2", seed=3, n_embd=48, n_layer=3, vocab_size=70),
+        "teacher": tiny.save_model(home / "teacher", "gpt2", seed=3, n_embd=48, n_layer=4, vocab_size=70),
         "scorer": tiny.save_model(home / "scorer", "qwen3", classifier=True, max_position_embeddings=128),
         "gpt2_adapter": tiny.save_adapter(home / "gpt2_adapter", made["gpt2"]),
         "llama_adapter": tiny.save_adapter(home / "llama_adapter", made["llama"]),
+        "attention_adapter": tiny.save_adapter(
+            home / "attention_adapter", made["qwen3_moe"], only=["q_proj", "v_proj"]
+        ),
         "llama_top_adapter": tiny.save_adapter(home / "llama_top_adapter", made["llama"], layers=[2, 3, 4]),
     }
 

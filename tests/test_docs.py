@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chats
 import pytest
 import tiny
 
@@ -49,6 +50,13 @@ def test_every_setting_that_the_manual_names_exists():
     } == set()
 
 
+@pytest.mark.parametrize(
+    "term", ["gradient accumulation", "KV cache", "learning rate", "system prompt", "RoPE", "resume", "out of memory"]
+)
+def test_the_fields_terms_can_be_searched_for(term):
+    assert term in MANUAL
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -63,6 +71,7 @@ def desk(tmp_path_factory):
     """A folder with every file that the manual writes out, and a function that follows a page in it."""
     home, done = tmp_path_factory.mktemp("desk"), set()
     model = tiny.save_model(home / "tiny", "llama", max_position_embeddings=256)
+    with_tools = tiny.save_chat_model(home / "with_tools", chats.template("qwen3"), positions=2048)
     for name, _, text in BLOCK.findall(MANUAL):
         if name:
             (home / name).write_text(text)
@@ -72,6 +81,7 @@ def desk(tmp_path_factory):
             done.add(name)
             (page,) = (page for page in PAGES if page.name == name)
             text = page.read_text() if os.environ.get("REAL_MODELS") else HUB.sub(model, page.read_text())
+            text = text.replace("Qwen/Qwen3-1.7B", with_tools)
             for file, language, code in BLOCK.findall(text):
                 if language == "bash":
                     for line in code.replace("\\\n", " ").splitlines():
@@ -85,7 +95,7 @@ def desk(tmp_path_factory):
 def command(words):
     """Installers, containers and Slurm are left out. A run is cut short, and one on eight ranks only planned."""
     if words[:1] == ["python"] and (example := re.fullmatch(r"examples/nemo_(\w+)\.py", words[1])):
-        task = [] if any(word.startswith("data.train") for word in words) else ["task=randomwalks"]
+        task = [] if any(word.startswith(("data.train", "task=")) for word in words) else ["task=randomwalks"]
         assert (ROOT / words[1]).exists()
         words = ["nemo-rl", "train", f"algorithm={example[1]}", *task, *words[2:]]
     if words[:1] != ["nemo-rl"]:
@@ -93,7 +103,7 @@ def command(words):
     arguments = [*words[1:], "trainer.max_steps=1", "trainer.accelerator=cpu"] if words[1] == "train" else words[1:]
     if words[1] == "train" and "trainer.devices=8" in " ".join(words):
         cli.main(["plan", *arguments[1:]])
-    elif words[1] == "train" and "trainer.devices" in " ".join(words):
+    elif words[1] == "train" and re.search("trainer.devices|--multirun", " ".join(words)):
         subprocess.run([sys.executable, "-m", "nemo_rl", *arguments], check=True)
     else:
         cli.main(arguments)

@@ -28,6 +28,7 @@ from nemo_rl.data.rows import Reader, Row
 from nemo_rl.data.store import TrainingData
 from nemo_rl.data.text import numbered
 from nemo_rl.errors import OutOfMemory, SharedError, UserError
+from nemo_rl.models.layout import Layout
 from nemo_rl.models.optim import OptimSettings
 from nemo_rl.models.pretrained import PretrainedModel
 from nemo_rl.models.settings import ModelSettings
@@ -44,7 +45,7 @@ from nemo_rl.rollout.source import RolloutSource
 from nemo_rl.settings import Settings, flatten, merge
 from nemo_rl.types.batch import Batch
 from nemo_rl.types.context import ORDER_STREAM, RunContext
-from nemo_rl.types.episode import Episode
+from nemo_rl.types.episode import Episode, Work
 from nemo_rl.types.policy import Output, Policy
 from nemo_rl.types.sampler import Steer
 
@@ -102,6 +103,7 @@ class Algorithm(LightningModule):
         self.state: dict[str, Any] = {"bad_steps": 0, "warnings": {}}  # what a checkpoint keeps besides tensors
         self.memo: dict[str, Tensor] = {}  # host tensors that it keeps too, the same on every rank
         self.metrics: dict[str, float] = {}  # of the step in progress
+        self.work = Work(0, 0, 0)  # of the last step
         self.latest_episodes: Sequence[Episode] = ()  # a few of those that it was last trained on
         self.rollout_log: RolloutLog | None = None  # of the last step, if it was scored
         self._state_before_step: tuple[dict[str, Any], Backlog] | None = None  # while a step is in progress
@@ -122,7 +124,9 @@ class Algorithm(LightningModule):
         self.optim = OptimSettings.parse(groups["optim"], "optim")
         self._generation = GenerationSettings.parse(groups["generation"], "generation")
         self.reward = RewardSettings.parse(groups["reward"], "reward")
-        self.pretrained = PretrainedModel(model.path, model.chat_template, unsteered=self.steer is not None)
+        self.pretrained = PretrainedModel(
+            model.path, model.chat_template, unsteered=self.steer is not None, revision=model.revision
+        )
         exported = {name: x for name, x in self.pretrained.head_settings.items() if name in self.head_settings}
         self.settings: Any = self.Settings.parse(exported | dict(groups["algorithm"]), "algorithm")
         self.rollout = RolloutSettings.parse(groups["rollout"], "rollout")
@@ -153,9 +157,11 @@ class Algorithm(LightningModule):
     def encoder(self) -> ChatEncoder:
         return ChatEncoder.of(self.pretrained, self._date)
 
-    def check_layout(self, tensor: int, pipeline: int) -> None:
+    def check_layout(self, layout: Layout) -> None:
+        if layout.expert > 1 and not self.pretrained.architecture.experts:
+            raise UserError(f"parallel.expert={layout.expert}, but {self.pretrained.label} has no experts")
         for spec in self.model_specs().values():
-            spec.check(tensor, pipeline)
+            spec.check(layout)
 
     def check_training(self) -> None:
         """Refuse settings that can evaluate but not train."""
@@ -171,7 +177,7 @@ class Algorithm(LightningModule):
         return ()
 
     def model_spec(self) -> ModelSpec:
-        return ModelSpec(self.pretrained, self.model_settings, self.optim, self.heads())
+        return ModelSpec(self.pretrained, self.model_settings, self.optim, self.heads(), online=not self.answers)
 
     def model_specs(self) -> dict[str, ModelSpec]:
         return {"policy": self.model_spec()}
@@ -201,7 +207,7 @@ class Algorithm(LightningModule):
         return values
 
     def contents(self) -> dict[str, Any]:
-        """Hashes of the other models that it trains with, which a resume may not change either."""
+        """Hashes of the other models that it trains with, which a resume may not change either. Every rank calls it."""
         return {}
 
     def collect(self, rows: Sequence[Row]) -> list[Episode]:
@@ -312,6 +318,7 @@ class Algorithm(LightningModule):
         self.metrics = {"train/lr": lr}
         episodes = self.collect(rows)
         self.metrics |= {"train/episodes": len(episodes), "train/tokens": sum(len(e.tokens) for e in episodes)}
+        self.work = Work.of(episodes)
         latest = [replace(episode, skipped=False) for episode in episodes[:_KEPT_EPISODES]]
         self.latest_episodes, self._changed_weights = latest or self.latest_episodes, True
         updates = self.policy.updates

@@ -60,7 +60,7 @@ class GKD(Algorithm):
         return {key: value for key, value in super().identity().items() if key != "algorithm.teacher"}
 
     def contents(self) -> dict[str, Any]:
-        return {"algorithm.teacher": self.teacher.fingerprint()}
+        return {"algorithm.teacher": self.teacher.fingerprint(self.run.ranks.map)}
 
     def collect(self, rows: Sequence[Row]) -> list[Episode]:
         own = np.random.default_rng([self.run.seed, CHOICE_STREAM, self.step]).random() < self.settings.student_share

@@ -64,7 +64,11 @@ class OnlineAlgorithm(Algorithm):
         return super().identity() | {"reward": self.reward_manager.weights, "reward.label": self.reward.label}
 
     def contents(self) -> dict[str, Any]:
-        return {"reward.model": [classifier.fingerprint() for classifier in self.reward_manager.classifiers]}
+        return {
+            "reward.model": [
+                classifier.fingerprint(self.run.ranks.map) for classifier in self.reward_manager.classifiers
+            ]
+        }
 
     def select(self, group: list[Episode]) -> list[Episode]:
         """The scored completions to one prompt that are trained on."""

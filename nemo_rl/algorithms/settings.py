@@ -11,14 +11,14 @@ Smoothing = Annotated[float, Field(ge=0, lt=0.5)]
 
 class RewardModelSettings(Settings):
     center_weight: NonNegativeFloat = 0.0
-    """Of a pull of the scores towards a mean of zero."""
+    """The weight of a penalty that pulls the mean of the scores towards zero."""
     label_smoothing: Smoothing = 0.0
     """The probability that a pair's label is wrong."""
 
 
 class IPOSettings(Settings):
     beta: PositiveFloat = 0.1
-    """The larger, the nearer the policy stays to the starting model."""
+    """The strength of the pull towards the starting model. The larger it is, the nearer the policy stays."""
 
 
 class DPOSettings(IPOSettings):
@@ -28,11 +28,11 @@ class DPOSettings(IPOSettings):
 
 class CPOSettings(Settings):
     beta: PositiveFloat = 0.1
-    """The scale of an answer's reward."""
+    """The factor that turns a completion's log-probability into its implicit reward."""
     margin: NonNegativeFloat = 0.0
-    """The lead that a chosen answer should have, in reward."""
+    """The lead in implicit reward that a chosen completion should have over the rejected one."""
     nll_weight: NonNegativeFloat = 1.0
-    """Of the chosen answers' cross-entropy."""
+    """The weight of the cross-entropy on the chosen completions."""
     label_smoothing: Smoothing = 0.0
     """The probability that a pair's label is wrong."""
 
@@ -45,27 +45,27 @@ class SimPOSettings(CPOSettings):
 
 class ORPOSettings(Settings):
     beta: NonNegativeFloat = 0.1
-    """The weight of the odds ratio's term."""
+    """The weight of the odds-ratio term, beside the cross-entropy on the chosen completions."""
 
 
 class KTOSettings(Settings):
     beta: PositiveFloat = 0.1
-    """The larger, the nearer the policy stays to the starting model."""
+    """The strength of the pull towards the starting model. The larger it is, the nearer the policy stays."""
     desirable_weight: PositiveFloat = 1.0
-    """Of good answers. Times their count, it should be 1 to 1.33 of the same for bad ones."""
+    """The weight of good rows. Their count times this should be 1 to 1.33 times the bad rows' product."""
     undesirable_weight: PositiveFloat = 1.0
-    """Of bad answers."""
+    """The weight in the loss of the rows that are labelled bad."""
 
 
 class GKDSettings(Settings):
     teacher: Location
-    """A model with the student's tokenizer, of any family and size."""
+    """The model to distil from. It needs the student's tokenizer, and may be of any family and size."""
     beta: Fraction = 0.5
-    """0 is KL(teacher, student), which covers all that the teacher says; 1 is the reverse."""
+    """Where the divergence lies between forward KL (0), which covers all the teacher says, and reverse KL (1)."""
     student_share: Fraction = 0.5
     """The probability that a step trains on the student's own completions. At 1, prompts are enough."""
     temperature: PositiveFloat = 1.0
-    """Of both distributions in the divergence."""
+    """The temperature of the teacher's and the student's distributions in the divergence."""
 
 
 def _by_head(tied: Any, full: Any) -> Any:
@@ -81,7 +81,7 @@ class ILQLSettings(Settings):
     kl_budget: PositiveFloat | None = None
     """How far `beta=auto` steers from the model, as a KL in nats a token. By default 0.15, or less for long rows."""
     expectile: Annotated[float, Field(gt=0, lt=1)] = _by_head(0.9, 0.7)
-    """At 0.5, V is the value of the policy that wrote the data. Nearer 1, it is the value of its best actions."""
+    """The expectile that V learns. At 0.5, V values the data's own policy; nearer 1, its best actions."""
     gamma: Fraction = _by_head(1.0, 0.99)
     """The discount for each token. Below 1, a good completion is worth more the sooner it ends."""
     td_lambda: Fraction | Literal["auto"] = _by_head("auto", 0.0)
@@ -108,11 +108,11 @@ class ILQLSettings(Settings):
 
 class OnlineSettings(Settings):
     group_size: PositiveInt = 1
-    """Completions to each prompt. They share it in decoding and in training."""
+    """The number of completions that are sampled for each prompt."""
     minibatches: PositiveInt = 1
-    """Parts of a step, fixed once; only their order is shuffled."""
+    """The number of minibatches that a step's rollouts are split into. Each is one optimizer update."""
     epochs: PositiveInt = 1
-    """Passes over the minibatches."""
+    """The number of training passes over a step's rollouts."""
 
 
 class PolicyGradientSettings(OnlineSettings):
@@ -129,33 +129,33 @@ class PPOSettings(PolicyGradientSettings):
     minibatches: PositiveInt = 4
     epochs: PositiveInt = 4
     value_clip: PositiveFloat = 0.2
-    """Of a value, around the old one."""
+    """How far a token's new value may move from its old one before the value loss is clipped."""
     value_weight: NonNegativeFloat = 1.0
-    """Of the value loss."""
+    """The weight of the value loss, beside the policy loss."""
     entropy_weight: NonNegativeFloat = 0.0
-    """Of a bonus for entropy."""
+    """The weight of an entropy bonus in the loss."""
     gamma: Fraction = 1.0
-    """The discount for each token."""
+    """The discount factor for each token."""
     gae_lambda: Fraction = 0.95
-    """Of the advantage estimates."""
+    """The lambda of generalized advantage estimation (GAE)."""
     whiten: bool = True
-    """Whitens the advantages over the whole step."""
+    """Whether advantages are normalized to zero mean and unit variance over the whole step."""
     kl_weight: NonNegativeFloat = 0.05
-    """Of the penalty on each token's reward. 0 builds no reference."""
+    """The weight of the KL penalty in each token's reward. At 0, no reference model is kept or run."""
     kl_target: PositiveFloat | None = None
-    """Adapts that weight towards this `rollout/kl`."""
+    """A target for `rollout/kl`. If it is set, the KL weight adapts to reach it."""
     kl_horizon: PositiveInt = 10_000
-    """Completions over which it adapts."""
+    """The number of completions over which the KL weight adapts to `algorithm.kl_target`."""
     center_rewards: bool = True
     """Whether the mean of all rewards so far is subtracted, so that adding a constant to the reward changes nothing."""
     scale_rewards: bool = False
-    """Divides by the standard deviation of all rewards so far."""
+    """Whether rewards are divided by the standard deviation of all rewards so far."""
     reward_clip: PositiveFloat | None = None
     """The largest size that a reward may have after centring and scaling."""
     critic: Literal["shared", "separate"] = "shared"
-    """`separate` trains a second copy of the model for values."""
+    """Where values come from: a head on the policy (`shared`), or a second copy of the model (`separate`)."""
     head_width: PositiveInt | None = None
-    """Of the value head. By default twice the hidden size."""
+    """The width of the value head's hidden layer. By default it is twice the model's hidden size."""
     head_lr: NonNegativeFloat | Literal["auto"] | None = "auto"
     """The value head's learning rate. `auto` is `optim.lr`, and at least 3e-5. `null` is `optim.lr`."""
 
@@ -204,7 +204,7 @@ class CISPOSettings(GRPOSettings):
 class RFTSettings(OnlineSettings):
     group_size: Annotated[int, Field(ge=2)] = 8
     keep: PositiveInt = 1
-    """The best completions of a group that are imitated."""
+    """How many of each group's best completions are trained on."""
 
 
 BY_CLASS: dict[str, type[Settings]] = {

@@ -1,6 +1,7 @@
 """All the settings of a run, validated together before any model is built or rank started."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import create_model, model_validator
@@ -10,6 +11,7 @@ from nemo_rl.algorithms.settings import ALGORITHMS, BY_CLASS
 from nemo_rl.data.settings import DataSettings
 from nemo_rl.errors import UserError
 from nemo_rl.launch.settings import ParallelSettings, PlanSettings, TrainerSettings
+from nemo_rl.models.layout import Layout
 from nemo_rl.models.optim import OptimSettings
 from nemo_rl.models.settings import ModelSettings
 from nemo_rl.rollout.rewards.judges import JudgeSettings
@@ -24,12 +26,14 @@ if TYPE_CHECKING:
 
 class LayoutSettings(ParallelSettings):
     auto: bool = False
-    """Has `eval` and `generate` choose a layout, as training does if none is given. Also `parallel=auto`."""
+    """Whether `eval` and `generate` choose their own layout, as training does. `parallel=auto` sets it."""
 
     @model_validator(mode="after")
     def _open_if_auto(self) -> Self:
-        if self.auto and self.tensor * self.pipeline > 1:
-            raise ValueError("parallel=auto chooses parallel.tensor and parallel.pipeline, so leave them out")
+        if self.auto and replace(self.layout, sequence=False) != Layout():
+            raise ValueError(
+                "parallel=auto chooses parallel.tensor, parallel.pipeline and the other sizes, so leave them out"
+            )
         return self
 
 
@@ -50,7 +54,7 @@ class Config(Settings):
     plan: PlanSettings = PlanSettings()
     run: RunSettings = RunSettings()
     logger: Literal["tensorboard", "wandb", "none"] = "tensorboard"
-    """`tensorboard`, `wandb` (needs `pip install wandb`) or `none`. Only `wandb` sends anything out."""
+    """Where metrics are also sent: `tensorboard`, `wandb` or `none`. Only `wandb` sends anything off the machine."""
     trainer: TrainerSettings = TrainerSettings()
 
 

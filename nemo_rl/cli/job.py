@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +20,7 @@ from nemo_rl.models.adapter import read_adapter
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.models.parameters import check_stored_heads
 from nemo_rl.planning import layouts, summary
-from nemo_rl.planning.memory import Estimate, Layout, assumed_lengths
+from nemo_rl.planning.memory import Estimate, assumed_lengths
 from nemo_rl.run.callbacks import LogCompletions, WinRate
 from nemo_rl.run.datamodule import DataModule
 from nemo_rl.run.folder import RunFolder
@@ -45,7 +46,7 @@ class Job:
         machine.prepare_cuda(parallel)
         self.machine = machine.find(config.trainer, config.plan if planning else None, planning or config.parallel.auto)
         self.task: Task | None = import_module(f"nemo_rl.tasks.{config.task}").TASK if config.task else None
-        self.layout = Layout(parallel.tensor, parallel.pipeline, parallel.sequence)
+        self.layout = parallel.layout
         self._scratch = TemporaryDirectory()
         self.algorithm = self._algorithm(Path(self._scratch.name), weights=False)
         read_adapter(config.model, self.algorithm.pretrained.architecture, scored=self.kind.answers == "ranked")
@@ -55,7 +56,7 @@ class Job:
         if parallel.auto and config.trainer.max_steps == 0:  # training chooses later, once it has read its rows
             self.layout, self._chooses_layout = self._estimate(DatasetStatistics()).layout, False
         parallel.check(self.machine.devices, self.machine.nodes)
-        self.algorithm.check_layout(self.layout.tensor, self.layout.pipeline)
+        self.algorithm.check_layout(self.layout)
 
     def _algorithm(self, home: Path, weights: bool, from_first: Any = lambda make: make()) -> Algorithm:
         """A task's built-in models are made in `home`, by the one rank that `from_first` runs on."""
@@ -83,10 +84,9 @@ class Job:
 
     def trainer(self, checkpoint: Checkpoint | None = None) -> Trainer:
         config, layout, limits = self.config, self.layout, self.config.trainer
-        sizes: dict[str, Any] = {} if self._chooses_layout else {"tensor": layout.tensor, "pipeline": layout.pipeline}
+        sizes: dict[str, Any] = {"sequence": layout.sequence} if self._chooses_layout else asdict(layout)
         strategy = MegatronStrategy(
             **sizes,
-            sequence=layout.sequence,
             max_tokens=config.batch.max_tokens,
             run=config.run,
             task=config.task,

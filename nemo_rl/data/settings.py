@@ -10,30 +10,30 @@ from nemo_rl.settings import Location, Settings, listed
 
 class ColumnSettings(Settings):
     text: str | None = None
-    """The file's own name for this column."""
+    """The name that your file has for the `text` column."""
     prompt: str | None = None
-    """The file's own name for this column."""
+    """The name that your file has for the `prompt` column."""
     completion: str | None = None
-    """The file's own name for this column."""
+    """The name that your file has for the `completion` column."""
     messages: str | None = None
-    """The file's own name for this column."""
+    """The name that your file has for the `messages` column."""
     chosen: str | None = None
-    """The file's own name for this column."""
+    """The name that your file has for the `chosen` column."""
     rejected: str | None = None
-    """The file's own name for this column."""
+    """The name that your file has for the `rejected` column."""
     reward: str | None = None
-    """The file's own name for this column."""
+    """The name that your file has for the `reward` column."""
     label: str | None = None
-    """The file's own name for this column."""
+    """The name that your file has for the `label` column."""
 
 
 class DataSettings(Settings):
     train: Annotated[tuple[Location, ...], BeforeValidator(listed)] = ()
-    """Files, patterns, folders or Hub data sets."""
+    """The training data: one or more files, glob patterns, folders or Hub data sets."""
     eval: Annotated[tuple[Location, ...], BeforeValidator(listed)] = ()
-    """The same. If it has no prompts, a reward or judge gets the task's, or else up to 64 from training."""
+    """The evaluation data, in the forms of `data.train`. With none, a reward is tried on up to 64 training prompts."""
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """With no `data.eval`, the fraction of rows to evaluate on and not train on."""
+    """The fraction of the training rows to hold out for evaluation, if there is no `data.eval`."""
     eval_replies: NonNegativeInt | Literal["auto"] | None = "auto"
     """How many evaluation rows get a completion; `null` for all. `auto` is 256, or 16 if nothing scores them."""
     columns: ColumnSettings = ColumnSettings()
@@ -46,15 +46,15 @@ class DataSettings(Settings):
     end_every_answer: bool = True
     """Whether EOS follows every answer in a dialogue of raw strings. If not, it follows only the last."""
     max_length: PositiveInt | None = None
-    """Tokens of a row. At most, and by default, the model's positions. Longer rows are left out and counted."""
+    """The most tokens in a row, which by default is the model's context. Longer rows are left out and counted."""
     split_documents: bool = True
-    """Whether a longer `text` with no reward or label is split into rows. If not, it is left out."""
+    """Whether a `text` that is too long, and has no reward or label, is split into rows instead of left out."""
     shorten: bool = False
-    """Keeps a longer row if cutting the start of its prompt, or the end of a document, makes it fit."""
+    """Whether a row that is too long is truncated to fit: a prompt at its start, a document at its end."""
     num_proc: PositiveInt = 1
-    """Processes that tokenize."""
+    """The number of processes that tokenize the data."""
     shuffle: bool = True
-    """A new order in each epoch."""
+    """Whether the rows are shuffled anew in each epoch."""
 
     @cached_property
     def renames(self) -> dict[str, str]:

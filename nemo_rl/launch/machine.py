@@ -1,6 +1,8 @@
 """The devices that a job runs on, or is planned for."""
 
 import os
+import resource
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,9 +10,10 @@ from typing import Any
 import torch
 
 from nemo_rl.errors import UserError
+from nemo_rl.launch.devices import DEVICES, Device, named
 from nemo_rl.launch.hpu import HPUAccelerator
 from nemo_rl.launch.ranks import detect
-from nemo_rl.launch.settings import DEVICE_GIB, ParallelSettings, PlanSettings, TrainerSettings
+from nemo_rl.launch.settings import ParallelSettings, PlanSettings, TrainerSettings
 
 GIB = 2**30
 _GAUDI_BYTES = 96 * GIB  # of a Gaudi 2
@@ -23,6 +26,7 @@ class Machine:
     nodes: int
     precision: str
     memory: int  # for each rank
+    device: Device | None = None  # if its rates are known
 
 
 def find(settings: TrainerSettings, plan: PlanSettings | None = None, measured: bool = True) -> Machine:
@@ -31,7 +35,7 @@ def find(settings: TrainerSettings, plan: PlanSettings | None = None, measured: 
     Unless `measured`, the memory is left at 0.
     """
     launch, present = detect(os.environ, os.isatty(0)), torch.cuda.device_count()
-    gib = plan and (plan.gib or (plan.device and DEVICE_GIB[plan.device]))
+    gib = plan and (plan.gib or (plan.device and DEVICES[plan.device].gib))
     kind = {"auto": "cuda" if present or gib else "cpu", "gpu": "cuda"}.get(settings.accelerator, settings.accelerator)
     if kind == "hpu" and not gib:
         present = HPUAccelerator().auto_device_count()
@@ -49,7 +53,19 @@ def find(settings: TrainerSettings, plan: PlanSettings | None = None, measured: 
     old = kind == "cuda" and not gib and not has_bf16()
     precision = settings.precision or ("32-true" if kind == "cpu" or old else "bf16-mixed")
     size = int(float(gib) * GIB) if gib else memory(kind, devices) if measured else 0
-    return Machine(kind, devices, settings.num_nodes or launch.nodes or 1, precision, size)
+    device = DEVICES[plan.device] if plan and plan.device else None if gib or not measured else rated(kind)
+    return Machine(kind, devices, settings.num_nodes or launch.nodes or 1, precision, size, device)
+
+
+def rated(kind: str) -> Device | None:
+    return named(torch.cuda.get_device_name(0)) if kind == "cuda" else None
+
+
+def raise_file_limit() -> None:
+    """Gloo keeps a socket open for each other rank, and many systems allow only 1,024 files at first."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def has_bf16() -> bool:

@@ -6,42 +6,45 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_rl.errors import UserError
+from nemo_rl.launch.devices import DEVICES
+from nemo_rl.models.layout import Layout
 from nemo_rl.settings import Settings
-
-# About what is usable of each.
-DEVICE_GIB = {
-    "a10": 22,
-    "l4": 22,
-    "a100-40": 39.4,
-    "l40s": 44.4,
-    "a100-80": 79.2,
-    "h100": 79.2,
-    "h200": 139.7,
-    "b200": 178.3,
-}
 
 
 class ParallelSettings(Settings):
     tensor: PositiveInt = 1
-    """The ranks that each layer is split over. With neither this nor `parallel.pipeline`, a run chooses both."""
+    """Tensor parallelism: the number of ranks that each layer's matrices are split over."""
     pipeline: PositiveInt = 1
-    """Stages, up to the number of layers, which need not divide evenly."""
+    """Pipeline parallelism: the number of stages. The layers need not divide evenly."""
     sequence: bool = False
-    """Sequence parallelism, with `parallel.tensor`."""
+    """Sequence parallelism: the tensor-parallel ranks also split the activations between layers, which saves memory."""
+    context: PositiveInt = 1
+    """Context parallelism: the number of ranks that each row's tokens are split over in training."""
+    expert: PositiveInt = 1
+    """Expert parallelism: the number of data and context ranks that the experts of a layer are split over."""
+    virtual_pipeline: PositiveInt = 1
+    """The chunks of layers on each pipeline stage. More than 1 interleaves them, and shrinks the bubble."""
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(**self.model_dump(include=set(ParallelSettings.model_fields)))
 
     @property
     def is_open(self) -> bool:
         """Whether no layout was given, so that a run chooses one."""
-        return not self.model_fields_set & {"tensor", "pipeline"}
+        return not self.model_fields_set - {"sequence", "auto"}
 
     def check(self, devices: int, nodes: int) -> None:
-        size = self.tensor * self.pipeline
-        if devices * nodes % size:
-            on_nodes = f" on each of {nodes} nodes" if nodes > 1 else ""
-            raise UserError(
-                f"parallel.tensor={self.tensor} x parallel.pipeline={self.pipeline} needs a multiple of {size} "
-                f"devices, but trainer.devices={devices}{on_nodes}. Set trainer.devices, or choose another layout."
-            )
+        if self.virtual_pipeline > 1 and self.pipeline == 1:
+            raise UserError(f"parallel.virtual_pipeline={self.virtual_pipeline} needs a parallel.pipeline of 2 or more")
+        for name, size in (("context", self.context), ("expert", self.expert)):
+            if devices * nodes % (needed := self.tensor * self.pipeline * size):
+                on_nodes, more = f" on each of {nodes} nodes" * (nodes > 1), f" x parallel.{name}={size}" * (size > 1)
+                raise UserError(
+                    f"parallel.tensor={self.tensor} x parallel.pipeline={self.pipeline}{more} needs a multiple of "
+                    f"{needed} devices, but trainer.devices={devices}{on_nodes}. Set trainer.devices, or choose "
+                    "another layout."
+                )
 
 
 def _duration(text: str) -> str:
@@ -57,19 +60,19 @@ def _unless(sentinels: tuple[Any, ...]) -> BeforeValidator:
 
 class TrainerSettings(Settings):
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "hpu"] = "auto"
-    """`cpu`, `gpu`, or the experimental `hpu`."""
+    """The kind of device: `cpu`, `gpu`, or the experimental `hpu`. `auto` takes a GPU if there is one."""
     devices: Annotated[PositiveInt | None, _unless(("auto", -1))] = None
-    """Ranks on each node. By default the launcher's tasks, else every GPU, else 1."""
+    """The number of ranks on each node. By default it is the launcher's tasks, or else every GPU, or else 1."""
     num_nodes: PositiveInt | None = None
-    """By default the launcher's, else 1."""
+    """The number of nodes. By default it is the launcher's, or else 1."""
     precision: Literal["bf16-mixed", "32-true"] | None = None
-    """`bf16-mixed`, the default on a GPU, or `32-true`. Master weights, gradients and logits are always fp32."""
+    """The precision of the model: `bf16-mixed`, the default on a GPU, or `32-true`. Master weights are always fp32."""
     max_steps: Annotated[NonNegativeInt | None, _unless((-1,))] = None
-    """With neither this nor `trainer.max_epochs`, a run is one epoch."""
+    """The number of steps to train for. With neither this nor `trainer.max_epochs`, a run is one epoch."""
     max_epochs: Annotated[PositiveInt | None, _unless((-1,))] = None
-    """With both limits, the sooner ends the run."""
+    """The number of passes over the data. If `trainer.max_steps` is set too, the sooner ends the run."""
     max_time: Annotated[str, AfterValidator(_duration)] | None = None
-    """`DD:HH:MM:SS` for each launch; then it saves and exits with 75."""
+    """The time limit of each launch, as `DD:HH:MM:SS`. The run then saves, and exits with code 75."""
 
     @property
     def duration(self) -> dict[str, Any]:
@@ -79,13 +82,13 @@ class TrainerSettings(Settings):
 
 
 def _device(name: str) -> str:
-    if name.lower() not in DEVICE_GIB:
-        raise ValueError(f"use one of {', '.join(DEVICE_GIB)}, or give plan.gib")
+    if name.lower() not in DEVICES:
+        raise ValueError(f"use one of {', '.join(DEVICES)}, or give plan.gib")
     return name.lower()
 
 
 class PlanSettings(Settings):
     device: Annotated[str, AfterValidator(_device)] | None = None
-    """For `nemo-rl plan`: `a10`, `l4`, `a100-40`, `l40s`, `a100-80`, `h100`, `h200` or `b200`."""
+    """The GPU that `nemo-rl plan` plans for: `a10`, `l4`, `a100-40`, `l40s`, `a100-80`, `h100`, `h200` or `b200`."""
     gib: PositiveFloat | None = None
-    """The memory of any other device. With neither, the plan is for this machine."""
+    """The memory in GiB of a device that `plan.device` lacks. With neither, the plan is for this machine."""

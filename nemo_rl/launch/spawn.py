@@ -17,18 +17,18 @@ from nemo_rl.launch.signals import SIGNALS
 _PR_SET_PDEATHSIG = 1
 
 
+def tie_to_parent() -> None:
+    """For a child process, before it runs its command."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    for number in SIGNALS:  # until it has its own handlers; its parent hears them meanwhile
+        signal.signal(number, signal.SIG_IGN)
+
+
 def spawn(rank_info: RankInfo) -> tuple[RankInfo, list[subprocess.Popen[bytes]]]:
     script = getattr(sys.modules["__main__"], "__file__", None)
     if not (script and os.path.exists(script)) and "-c" not in sys.orig_argv:
         raise UserError("several devices need a script, which each rank runs; a notebook or shell can use one")
     rank_info = replace(rank_info, port=rank_info.port or find_free_network_port())
-    prctl = ctypes.CDLL(None).prctl
-
-    def tie_to_parent() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        for number in SIGNALS:  # until the rank has its own handlers; this process hears them meanwhile
-            signal.signal(number, signal.SIG_IGN)
-
     children = []
     for local in range(1, rank_info.devices):
         variables = {

@@ -9,8 +9,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_rl.errors import UserError
-from nemo_rl.models.architecture import SCORE, Architecture, stored_shapes
+from nemo_rl.models.architecture import Architecture, Family
 from nemo_rl.models.settings import LoraSettings, ModelSettings
+from nemo_rl.models.table import SCORE, adapters, stored_shapes
 from nemo_rl.models.tensors import TensorFiles
 from nemo_rl.storage import file_digest
 
@@ -42,10 +43,17 @@ def read_adapter(model: ModelSettings, architecture: Architecture, scored: bool 
         )
     if rank != lora.rank or not math.isclose(alpha / rank, lora.scale):
         raise UserError(f"{owner} needs model.lora.rank={rank} model.lora.alpha={alpha}")
-    files = TensorFiles([folder / WEIGHTS_FILE], lambda name: name.removeprefix(_PREFIX))
-    shapes = stored_shapes(architecture.adapters(rank, model.frozen_layers(architecture.layers)))
+    files = TensorFiles(
+        [folder / WEIGHTS_FILE], lambda name: name.removeprefix(_PREFIX).replace(*_trunks(architecture.family)[::-1], 1)
+    )
+    shapes = stored_shapes(adapters(architecture, rank, model.frozen_layers(architecture.layers), lora.targets))
     files.expect({name: shape for name, shape in shapes.items() if name in files}, owner, [SCORE] * scored)
     return files
+
+
+def _trunks(family: Family) -> tuple[str, str]:
+    """That of the stored tensors, and that of transformers' modules, which PEFT names."""
+    return family.trunk, (*family.other_trunks, family.trunk)[0]
 
 
 def adapter_digest(model: ModelSettings) -> str | None:
@@ -57,7 +65,8 @@ def adapter_digest(model: ModelSettings) -> str | None:
         ) from error
 
 
-def write_adapter(folder: Path, tensors: Mapping[str, Tensor], lora: LoraSettings, base: str, transposed: bool) -> None:
+def write_adapter(folder: Path, tensors: Mapping[str, Tensor], lora: LoraSettings, base: str, family: Family) -> None:
+    tensors = {name.replace(*_trunks(family), 1): tensor for name, tensor in tensors.items()}
     assert lora.rank
     folder.mkdir(exist_ok=True)
     config = {
@@ -66,7 +75,7 @@ def write_adapter(folder: Path, tensors: Mapping[str, Tensor], lora: LoraSetting
         "base_model_name_or_path": base,
         "r": lora.rank,
         "lora_alpha": lora.scale * lora.rank,
-        "fan_in_fan_out": transposed,
+        "fan_in_fan_out": family.transposed,
         "target_modules": sorted({name.rpartition(".lora_")[0] for name in tensors if name != SCORE}),
     }
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))

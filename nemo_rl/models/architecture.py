@@ -1,19 +1,17 @@
-"""A decoder's shape, and the table from its parameters to Hugging Face's tensors."""
+"""A decoder's shape, and what its family calls things."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from nemo_rl.errors import UserError
+from nemo_rl.models.layout import Layout
 from nemo_rl.models.rotary import Rotary
-from nemo_rl.models.weight import Weight
-
-SCORE = "score.weight"  # of a sequence classifier
 
 
 @dataclass(frozen=True)
 class Family:
-    """What one `model_type` calls things."""
+    """What one `model_type` calls things. A name with `{}` is that of each expert."""
 
     describe: Callable[[Any], "Architecture"]
     class_prefix: str  # of its classes in transformers
@@ -28,7 +26,52 @@ class Family:
     transposed: bool = False
     output: str = "lm_head"
     language: str = "ForCausalLM"
-    head_norms: Mapping[str, str] = field(default_factory=dict)  # on each head's query and key
+    tensors: Mapping[str, str] = field(default_factory=dict)  # a layer's other parameters
+    other_trunks: tuple[str, ...] = ()  # that files may have. The first is that of transformers' own modules.
+    carried: str = "(?!)"  # a pattern for the tensors of other parts, such as a vision tower, which pass to the export
+    # The experts of a layer may be stored as one tensor: gate above up, or else transposed with the two interleaved.
+    fused_experts: Literal["stacked", "interleaved"] | None = None
+    multimodal: bool = False  # the fields are those of its `text_config`
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The mixture that some layers have for their MLP."""
+
+    layers: frozenset[int]
+    count: int
+    per_token: int
+    width: int
+    normalized: bool = True  # whether a token's weights are made to sum to 1
+    sigmoid: bool = False  # scores are sigmoids and not a softmax, and the choice adds a stored bias to them
+    groups: int = 1
+    kept_groups: int = 1  # the best, among which a token chooses
+    scale: float = 1.0
+    shared_width: int = 0  # of an MLP that every token goes through too
+    shared_gate: bool = False
+    bias: bool = False  # on the router and the experts
+    clamped: tuple[float, float] | None = None  # gpt-oss's gate: the slope of its sigmoid, and its limit
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """The gated delta net that some layers have in the place of attention."""
+
+    layers: frozenset[int]
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    conv: int  # the tokens that its convolution sees
+
+    @property
+    def channels(self) -> tuple[int, int, int]:
+        """Of its queries, keys and values."""
+        return self.key_heads * self.key_size, self.key_heads * self.key_size, self.value_heads * self.value_size
+
+    def state_bytes(self, itemsize: int) -> int:
+        """What one row keeps in one layer while it is decoded."""
+        return 4 * self.value_heads * self.key_size * self.value_size + itemsize * (self.conv - 1) * sum(self.channels)
 
 
 @dataclass(frozen=True)
@@ -53,26 +96,75 @@ class Architecture:
     mlp_bias: bool = False
     parallel_residual: bool = False  # the MLP reads the layer's input, not the attention's result
     windows: tuple[int | None, ...] = ()  # for each layer, the keys that a query sees, its own among them
+    rotaries: tuple[Rotary | None, ...] = ()  # for each layer, where they differ
+    qk_norm: Literal["each head", "all heads"] | None = None
+    norm_offset: bool = False  # a norm multiplies by one plus its weight
+    embedding_scale: float = 1.0
+    query_scale: float = 1.0  # besides one over the root of the head size. It needs a norm on each head.
+    output_gate: bool = False  # each head's query is followed by a gate for its output
+    sinks: bool = False  # each head's softmax has a further, learned logit
+    experts: Experts | None = None
+    delta_net: DeltaNet | None = None
 
     @property
     def interleaved(self) -> bool:
         """Whether one matrix holds each head's query, key and value in turn."""
         return len(self.family.linears["qkv"]) == 1
 
+    def has_experts(self, layer: int) -> bool:
+        return bool(self.experts and layer in self.experts.layers)
+
+    def is_recurrent(self, layer: int) -> bool:
+        return bool(self.delta_net and layer in self.delta_net.layers)
+
+    def window(self, layer: int) -> int | None:
+        return self.windows[layer] if self.windows else None
+
+    def rotary_of(self, layer: int) -> Rotary | None:
+        return self.rotaries[layer] if self.rotaries else self.rotary
+
+    def mlp_width(self, layer: int) -> int:
+        """The units that a token goes through."""
+        e = self.experts
+        return e.per_token * e.width + e.shared_width if e and layer in e.layers else self.ffn
+
+    def mixer_widths(self, layer: int) -> tuple[int, int]:
+        """The outputs of the mixer's first matmul, and the inputs of its last."""
+        if (d := self.delta_net) and layer in d.layers:
+            return sum(d.channels) + d.channels[2] + 2 * d.value_heads, d.channels[2]
+        return ((1 + self.output_gate) * self.heads + 2 * self.kv_heads) * self.head_size, self.heads * self.head_size
+
+    def active_weights(self, layer: int) -> int:
+        """Those that a token is multiplied by."""
+        return self.hidden * (sum(self.mixer_widths(layer)) + (2 + self.gated) * self.mlp_width(layer))
+
+    def attended_keys(self, layer: int, length: float) -> float:
+        """The mean number that a query sees in a row of that length."""
+        window = min(self.window(layer) or length, length)
+        return 0 if self.is_recurrent(layer) or not length else window * (1 - window / length / 2)
+
     def fits(self, tensor: int) -> bool:
         """Ranks split the rows of each matrix evenly, even where that cuts through a head."""
-        sizes = (self.heads if self.interleaved else self.kv_heads * self.head_size, self.ffn)
+        sizes = [self.heads if self.interleaved else self.kv_heads * self.head_size]
+        sizes += [self.ffn] if not all(map(self.has_experts, range(self.layers))) else []
+        sizes += [self.experts.width, self.experts.shared_width] if self.experts else []
+        sizes += [self.delta_net.key_heads] if self.delta_net else []
         return tensor <= self.heads and not any(size % tensor for size in sizes)
 
-    def check_layout(self, tensor: int, pipeline: int, owner: str = "the model") -> None:
-        if not self.fits(tensor):
+    def check_layout(self, layout: Layout, owner: str = "the model") -> None:
+        if not self.fits(layout.tensor):
             fits = ", ".join(str(n) for n in range(1, self.heads + 1) if self.fits(n))
             raise UserError(
-                f"parallel.tensor={tensor} cannot split {owner}'s {self.heads} attention heads and {self.ffn} MLP "
-                f"units. Use one of {fits}."
+                f"parallel.tensor={layout.tensor} cannot split {owner}'s {self.heads} attention heads and "
+                f"{self.experts.width if self.experts else self.ffn} MLP units. Use one of {fits}."
             )
-        if pipeline > self.layers:
-            raise UserError(f"parallel.pipeline={pipeline} is more than {owner}'s {self.layers} layers. Lower it.")
+        if layout.chunks > self.layers:
+            virtual = f" x parallel.virtual_pipeline={layout.virtual_pipeline}" * (layout.virtual_pipeline > 1)
+            raise UserError(
+                f"parallel.pipeline={layout.pipeline}{virtual} is more than {owner}'s {self.layers} layers. Lower it."
+            )
+        if self.experts and self.experts.count % layout.expert:
+            raise UserError(f"parallel.expert={layout.expert} does not divide {owner}'s {self.experts.count} experts")
 
     def attended(self, rank: int, ranks: int) -> tuple[range, range]:
         """The query heads, and the key/value heads, that a tensor-parallel rank needs for its shard of the output."""
@@ -80,75 +172,6 @@ class Architecture:
         first, end = self.heads * rank // ranks, -(-self.heads * (rank + 1) // ranks)
         keys = range(first // group, -(-end // group))
         return range(first, end) if len(keys) == 1 else range(keys.start * group, keys.stop * group), keys
-
-    def weights(self, language: bool = True) -> dict[str, Weight]:
-        """Every parameter of the model, by its name in the engine. Without `language`, it has no output layer."""
-        name = {role: f"{self.family.trunk}{module}" for role, module in self.family.modules.items()}
-
-        def vocabulary(module: str) -> Weight:
-            return Weight(((f"{module}.weight", self.vocabulary),), self.hidden, split=0, padded=True)
-
-        table = {
-            "embedding.word_embeddings.weight": vocabulary(name["tokens"]),
-            **self._norm("decoder.final_layernorm", name["norm"]),
-        }
-        if language:
-            table["output_layer.weight"] = vocabulary(name["tokens"] if self.tied else self.family.output)
-        if self.rotary is None:
-            positions = ((f"{name['positions']}.weight", self.context),)
-            table["embedding.position_embeddings.weight"] = Weight(positions, self.hidden)
-        for layer in range(self.layers):
-            for role, module in self.family.norms.items():
-                table |= self._norm(f"decoder.layers.{layer}.{role}", self._in_layer(layer, module))
-            for role, module in self.family.head_norms.items():
-                stored = ((f"{self._in_layer(layer, module)}.weight", self.head_size),)
-                table[f"decoder.layers.{layer}.{role}"] = Weight(stored)
-            for ours, (parts, columns, split, bias) in self._linears(layer).items():
-                table[f"{ours}.weight"] = Weight(_named(parts, "weight"), columns, split, self.family.transposed)
-                if bias:
-                    table[f"{ours}.bias"] = Weight(_named(parts, "bias"), split=0 if split == 0 else None)
-        return table
-
-    def adapters(self, rank: int, first_layer: int) -> dict[str, Weight]:
-        """LoRA's matrices: a pair for each of Hugging Face's linears, as PEFT has them."""
-        table = {}
-        for layer in range(first_layer, self.layers):
-            for ours, (parts, columns, split, _) in self._linears(layer).items():
-                down = tuple({module: rank for module, _ in parts}.items())
-                table[f"{ours}.lora_A"] = Weight(_named(down, "lora_A.weight"), columns, 1 if split else None)
-                table[f"{ours}.lora_B"] = Weight(_named(parts, "lora_B.weight"), rank, None if split else 0)
-        return table
-
-    def _in_layer(self, layer: int, module: str) -> str:
-        return f"{self.family.trunk}{self.family.layer}.{layer}.{module}"
-
-    def _norm(self, ours: str, theirs: str) -> dict[str, Weight]:
-        kinds = ["weight"] if self.rms_norm else ["weight", "bias"]
-        return {f"{ours}.{kind}": Weight(((f"{theirs}.{kind}", self.hidden),)) for kind in kinds}
-
-    def _linears(self, layer: int) -> dict[str, tuple[tuple[tuple[str, int], ...], int, int, bool]]:
-        """For each linear of a layer: its parts, its input size, the axis that is split, and if it has a bias."""
-        query, key = self.heads * self.head_size, self.kv_heads * self.head_size
-        shapes = {
-            "qkv": ((3 * query,) if self.interleaved else (query, key, key), self.hidden, 0, self.qkv_bias),
-            "projection": ((self.hidden,), query, 1, self.projection_bias),
-            "up": ((self.ffn,) * (1 + self.gated), self.hidden, 0, self.mlp_bias),
-            "down": ((self.hidden,), self.ffn, 1, self.mlp_bias),
-        }
-        linears = {}
-        for role, (rows, columns, split, bias) in shapes.items():
-            modules = [self._in_layer(layer, module) for module in self.family.linears[role]]
-            parts = tuple(zip(modules, rows, strict=True))
-            linears[f"decoder.layers.{layer}.{role}"] = (parts, columns, split, bias)
-        return linears
-
-
-def _named(parts: tuple[tuple[str, int], ...], kind: str) -> tuple[tuple[str, int], ...]:
-    return tuple((f"{module}.{kind}", rows) for module, rows in parts)
-
-
-def stored_shapes(table: Mapping[str, Weight]) -> dict[str, tuple[int, ...]]:
-    return {name: shape for weight in table.values() for name, shape in weight.shapes().items()}
 
 
 def activation(name: str) -> str:

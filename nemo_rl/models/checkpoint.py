@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl import storage
-from nemo_rl.errors import UserError
+from nemo_rl.errors import SharedError, UserError
 from nemo_rl.models.pretrained import PretrainedModel, with_q_head
 from nemo_rl.models.settings import ModelSettings
 from nemo_rl.models.tensors import TensorFiles
 
 FORMAT = 2
 STATE_FILE = "state.json"
+INDEX_FILE = "index.json"  # the keys of each file, so that a rank opens only those that it needs
 MODEL_FOLDER = "model"  # the base model's config and tokenizer
 WEIGHTS = "policy/weight/"
 
@@ -53,8 +54,13 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> TensorFiles:
         try:
-            return TensorFiles(self.folder / Path(name).name for name in self.state["files"])
-        except UserError as error:
+            index = (
+                json.loads((self.folder / INDEX_FILE).read_bytes())
+                if INDEX_FILE in self.state.get("checksums", ())
+                else None
+            )
+            return TensorFiles((self.folder / Path(name).name for name in self.state["files"]), index=index)
+        except (UserError, OSError, ValueError, KeyError) as error:
             raise self._damaged(error) from error
 
     @classmethod
@@ -87,13 +93,13 @@ class Checkpoint:
             raise self._damaged("its chat template is not a template")
         return ModelSettings.parse(self.state["model"])
 
-    def check_base(self, pretrained: PretrainedModel) -> None:
+    def check_base(self, pretrained: PretrainedModel, spread: storage.Spread | None = None) -> None:
         try:
-            same = pretrained.fingerprint() == self.state["run"]["identity"]["model.path"]
+            same = pretrained.fingerprint(spread) == self.state["run"]["identity"]["model.path"]
         except OSError:
             same = False
         if not same:
-            raise UserError(
+            raise SharedError(
                 f"{pretrained.path} is not the base model of {self.folder}, or has changed since. "
                 "The checkpoint is whole: name the model that the run began with in model.path."
             )

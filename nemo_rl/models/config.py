@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -11,7 +12,8 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.families import FAMILIES
 
-_SHARED = {"model_type", "vocab_size", "tie_word_embeddings", "bos_token_id", "eos_token_id"}
+_SHARED = {"model_type", "vocab_size", "tie_word_embeddings", "bos_token_id", "eos_token_id", "quantization_config"}
+_QUANTIZATIONS = ("fp8", "mxfp4")
 _FIXED = {"add_cross_attention": False, "is_encoder_decoder": False, "pruned_heads": {}}
 
 # These say where a model came from or how other programs run it, not what it computes.
@@ -28,10 +30,11 @@ INERT = (
 @cache
 def _read_by_transformers(kind: str) -> frozenset[str]:
     """The fields that a model's own code reads, with the code that makes its masks, its cache and its RoPE."""
+    kind = kind.removesuffix("_text")
     modules = ("masking_utils", "cache_utils", "modeling_rope_utils", f"models/{kind}/modeling_{kind}")
     code = "".join((files("transformers") / f"{module}.py").read_text(encoding="utf-8") for module in modules)
     read = re.findall(r"""config(?:\.|,\s*["'])(\w+)""", code)
-    return frozenset({*read, "quantization_config", "per_layer_config", "transformers_weights"})
+    return frozenset({*read, "per_layer_config", "transformers_weights"})
 
 
 def describe(fields: Mapping[str, Any]) -> Architecture:
@@ -41,11 +44,18 @@ def describe(fields: Mapping[str, Any]) -> Architecture:
         raise UserError(f"model_type {kind!r} is not supported; these are: {', '.join(FAMILIES)}")
     family = FAMILIES[kind]
     fixed = {**_FIXED, **family.fixed}
-    for name, value in fields.items():
+    if (
+        method := (fields.get("quantization_config") or {"quant_method": "fp8"}).get("quant_method")
+    ) not in _QUANTIZATIONS:
+        raise UserError(
+            f"its quantization_config is for {method}. Only {' and '.join(_QUANTIZATIONS)} weights can be read."
+        )
+    own = fields.get("text_config") or {} if family.multimodal else fields
+    for name, value in own.items():
         if name in fixed and value != fixed[name]:
             raise UserError(f"the config field {name}={value!r} is not supported; only {fixed[name]!r} is")
     known = {*fixed, *family.fields, *_SHARED, *INERT}
-    others = [name for name, value in fields.items() if name not in known and value is not None]
+    others = [name for name, value in own.items() if name not in known and value is not None]
     if refused := [name for name in others if name in _read_by_transformers(kind)]:
         raise UserError(
             f"the config field {' and '.join(map(repr, refused))} is not understood, and it changes what "
@@ -55,4 +65,5 @@ def describe(fields: Mapping[str, Any]) -> Architecture:
         config = AutoConfig.for_model(**copy.deepcopy(fields))
     except Exception as error:
         raise UserError(f"transformers refuses its config: {' '.join(str(error).split()):.300}") from error
-    return family.describe(config)
+    described = family.describe(config.text_config if family.multimodal else config)
+    return replace(described, family=family, tied=config.tie_word_embeddings)

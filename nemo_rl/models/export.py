@@ -1,12 +1,15 @@
 """From a checkpoint and its base model to a Hugging Face folder, one tensor at a time."""
 
 import copy
+import itertools
 import json
+import math
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,13 +21,15 @@ from torch import Tensor
 
 from nemo_rl import storage
 from nemo_rl.errors import UserError
+from nemo_rl.models import budgets
 from nemo_rl.models.adapter import write_adapter
-from nemo_rl.models.architecture import SCORE, stored_shapes
 from nemo_rl.models.checkpoint import MODEL_FOLDER, WEIGHTS, Checkpoint
 from nemo_rl.models.kl_curve import KLCurve
 from nemo_rl.models.pretrained import EXPORT_FILE, HEADS_FILE, UNSTEERED, PretrainedModel
+from nemo_rl.models.published import Published, published
 from nemo_rl.models.rounding import change_kept
-from nemo_rl.models.tensors import write_model
+from nemo_rl.models.table import SCORE, stored_shapes, weights
+from nemo_rl.models.tensors import name_files, write_tensors
 from nemo_rl.settings import Location, Settings
 
 _ENOUGH_KEPT = 0.9
@@ -54,21 +59,48 @@ class ExportSettings(ExportOptions):
 
 
 def export(
-    checkpoint: Checkpoint, find_base: Callable[[], PretrainedModel], folder: Path, options: ExportOptions
+    checkpoint: Checkpoint,
+    find_base: Callable[[], PretrainedModel],
+    folder: Path,
+    options: ExportOptions,
+    spread: storage.Spread = map,
+    writers: int = 1,
 ) -> str:
-    """The base model is looked for only if it is needed. Gives the rest of a sentence that says it was exported."""
-    staged, made = storage.scratch(folder), _Export(checkpoint, find_base, options)
+    """Gives the rest of a sentence that says it was exported. The base model is looked for only if it is needed.
+
+    With a `spread` over so many `writers`, every rank calls it, and each writes some of the weights.
+    """
+    staged, made = storage.scratch(folder), _Export(checkpoint, find_base, options, spread)
     if not (options.merged or made.adapter):
         raise UserError(f"{checkpoint.folder} was not trained with LoRA, so it has no adapter")
-    try:
+
+    def phase(work: Callable[[int], Any], ranks: int = 1) -> list[Any]:
+        def guarded(rank: int) -> Any:
+            try:
+                return work(rank)
+            except (OSError, SafetensorError) as error:
+                raise UserError(f"cannot write {folder}: {error}. The checkpoint is whole.") from error
+
+        return list(spread(guarded, range(ranks)))
+
+    def begin(_: int) -> None:
         shutil.rmtree(staged, ignore_errors=True)
         staged.mkdir(parents=True)
-        made.write(staged, options.merged)
+        made.write_description(staged)
+
+    def publish(_: int) -> None:
+        if options.merged:
+            name_files({name: staged / file for own in homes for name, file in own.items()}, staged)
         _replace_files(staged, folder) if folder.exists() else storage.publish(folder)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot write {folder}: {error}. The checkpoint is whole.") from error
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
+
+    try:
+        phase(begin)
+        shares = made.shares(writers) if options.merged else []
+        homes = phase(lambda rank: made.write_weights(shares[rank], staged, rank), len(shares))
+        phase(publish)
+    except UserError:
+        phase(lambda _: shutil.rmtree(staged, ignore_errors=True))
+        raise
     return made.remark
 
 
@@ -96,9 +128,13 @@ def export_to(checkpoint: Checkpoint, base_path: Callable[[], str], settings: Ex
     if settings.algorithm and not steers:
         raise UserError(f"algorithm.beta and algorithm.kl_budget are for ILQL, which did not train {checkpoint.folder}")
     checkpoint.verify()
+
+    def revision() -> str | None:
+        return checkpoint.model.revision if base_path() == checkpoint.model.path else None
+
     return export(
         checkpoint,
-        lambda: PretrainedModel(base_path(), checkpoint.model.chat_template, unsteered=steers),
+        lambda: PretrainedModel(base_path(), checkpoint.model.chat_template, unsteered=steers, revision=revision()),
         folder,
         settings,
     )
@@ -112,19 +148,27 @@ def exported_step(folder: Path) -> int | None:
 
 class _Export:
     def __init__(
-        self, checkpoint: Checkpoint, find_base: Callable[[], PretrainedModel], options: ExportOptions
+        self,
+        checkpoint: Checkpoint,
+        find_base: Callable[[], PretrainedModel],
+        options: ExportOptions,
+        spread: storage.Spread,
     ) -> None:
         self._checkpoint, self._find_base, self.remark = checkpoint, find_base, ""
+        self._spread, self._merges = spread, options.merged
         described = checkpoint.folder / MODEL_FOLDER
         self._pretrained = (
             PretrainedModel(str(described)) if described.exists() else self._base
         )  # of the config and tokenizer
         self._family = self._pretrained.architecture.family
-        self._names = [name.removeprefix(WEIGHTS) for name in checkpoint.tensors.shapes if name.startswith(WEIGHTS)]
+        self._names = {name.removeprefix(WEIGHTS) for name in checkpoint.tensors.shapes if name.startswith(WEIGHTS)}
         self._classifier = SCORE in self._names
-        self.adapter = {name: self._read(name) for name in self._names if ".lora_" in name}
+        self.adapter = {name for name in self._names if ".lora_" in name}
+        self._tensors = list(published(self._pretrained.architecture, language=not self._classifier))
+        needed = stored_shapes(weights(self._pretrained.architecture, language=not self._classifier))
+        if self._pretrained.carried or needed.keys() - self._names:
+            _ = self._base  # which all ranks check together
         self._dtype = self._dtype_that_keeps_the_change() if options.dtype == "auto" else options.dtype
-        self._heads = {name: self._read(name) for name in self._names if name.startswith("heads.")}
         steering = options.algorithm.model_dump() if options.algorithm else {}
         self._head_settings = settings = checkpoint.head_settings | steering
         self._foldable, self._steering = settings.get("q_head") == "tied", dict[str, Any]()
@@ -134,9 +178,13 @@ class _Export:
             settings["beta"] = KLCurve(**curve).strength(settings["beta"], settings.get("kl_budget"))
 
     @cached_property
+    def _heads(self) -> dict[str, Tensor]:
+        return {name: self._read(name) for name in sorted(self._names) if name.startswith("heads.")}
+
+    @cached_property
     def _base(self) -> PretrainedModel:
         base = self._find_base()
-        self._checkpoint.check_base(base)
+        self._checkpoint.check_base(base, self._spread)
         return base
 
     def _dtype_that_keeps_the_change(self) -> str:
@@ -144,7 +192,7 @@ class _Export:
         if self.adapter or self._checkpoint.state["dtype"] == "float32":
             return "float32"  # rounding a merged adapter loses most of it
         try:
-            kept = change_kept(self._checkpoint, self._base.tensors)
+            (kept,) = self._spread(lambda base: change_kept(self._checkpoint, base.tensors), [self._base])
         except UserError:
             self.remark = ", in fp32. Without the base model, there is no telling what bf16 would keep of the change."
             return "float32"
@@ -156,19 +204,21 @@ class _Export:
     def _read(self, name: str) -> Tensor:
         return self._checkpoint.tensors.read(WEIGHTS + name) if name in self._names else self._base.tensors.read(name)
 
-    def write(self, folder: Path, merged: bool) -> None:
-        state, tokenizer = self._checkpoint.state, self._tokenizer()
+    def write_description(self, folder: Path) -> None:
+        """All but the model's weights."""
+        state, tokenizer, merged = self._checkpoint.state, self._tokenizer(), self._merges
+        for path in self._pretrained.processor_files:
+            shutil.copyfile(path, folder / path.name)
         tokenizer.save_pretrained(folder)
         if self.adapter:
-            tensors = self.adapter | ({SCORE: self._read(SCORE)} if self._classifier else {})
+            tensors = {name: self._read(name) for name in [*sorted(self.adapter), *[SCORE] * self._classifier]}
             home = folder / "adapter" if merged else folder
-            write_adapter(home, tensors, self._checkpoint.model.lora, self._base.path, self._family.transposed)
+            write_adapter(home, tensors, self._checkpoint.model.lora, self._base.path, self._family)
         if self._head_settings:
             untied = self._foldable and not self._pretrained.architecture.tied
             unsteered = {UNSTEERED: self._output_layer().to(getattr(torch, self._dtype))} if untied else {}
             save_file(self._heads | unsteered, folder / HEADS_FILE)
         if merged:
-            write_model(self._weights(), folder)
             _write_json(folder / "config.json", self._config(tokenizer))
         if merged and not self._classifier:
             _write_json(folder / "generation_config.json", self._generation_config())
@@ -180,25 +230,49 @@ class _Export:
         about |= {"trained_with": state["run"]["identity"]["algorithm"], "chat": state["algorithm"].get("chat")}
         _write_json(folder / EXPORT_FILE, about)
 
-    def _weights(self) -> Iterator[tuple[str, Tensor]]:
-        table = self._pretrained.architecture.weights(language=not self._classifier)
+    def shares(self, writers: int) -> list[list[Published]]:
+        """The tensors that each writer makes. A small model has one writer, and so one file."""
         output = f"{self._family.output}.weight"
+        tensors = [x for x in self._tensors if not (self._foldable and x.name == output)]
         if self._foldable:
-            from nemo_rl.models.steering import steered_output  # which loads much of transformers
+            a = self._pretrained.architecture
+            tensors.insert(0, Published(output, a.vocabulary * a.hidden, lambda _: self._steered_output(), False))
+        tensors += [Published(SCORE, 0, lambda read: read(SCORE), False)] * self._classifier
+        for name in self._pretrained.carried:
+            tensors.append(Published(name, math.prod(self._base.tensors.shapes[name]), self._untouched(name), True))
+        total = sum(tensor.elements for tensor in tensors)
+        count = min(writers, -(-total * getattr(torch, self._dtype).itemsize // budgets.FILE_BYTES))
+        shares: list[list[Published]] = [[] for _ in range(count)]
+        for tensor, before in zip(tensors, accumulate((x.elements for x in tensors), initial=0), strict=False):
+            shares[min(count - 1, before * count // total)].append(tensor)
+        return shares
 
-            steered = steered_output(self._output_layer(), self._heads, self._head_settings["beta"])
-            yield output, steered.to(getattr(torch, self._dtype))
-        for name in [*stored_shapes(table), *[SCORE] * self._classifier]:
-            if self._foldable and name == output:
-                continue
-            tensor, module = self._read(name), name.removesuffix(".weight")
-            if f"{module}.lora_A.weight" in self.adapter:
-                change = self.adapter[f"{module}.lora_B.weight"] @ self.adapter[f"{module}.lora_A.weight"]
-                tensor.add_(change.T if self._family.transposed else change, alpha=self._checkpoint.model.lora.scale)
-            yield name, tensor.to(getattr(torch, self._dtype))
+    def write_weights(self, share: list[Published], folder: Path, writer: int) -> dict[str, str]:
+        """Gives the file of each tensor."""
+        dtype = getattr(torch, self._dtype)
+        tensors = ((x.name, x.make(self._merged) if x.constant else x.make(self._merged).to(dtype)) for x in share)
+        homes = write_tensors(tensors, (folder / f"{writer}_{number}.safetensors" for number in itertools.count()))
+        for path in set(homes.values()):
+            storage.sync(path)
+        return {name: path.name for name, path in homes.items()}
+
+    def _merged(self, name: str) -> Tensor:
+        tensor, module = self._read(name), name.removesuffix(".weight")
+        if f"{module}.lora_A.weight" in self.adapter:
+            change = self._read(f"{module}.lora_B.weight") @ self._read(f"{module}.lora_A.weight")
+            tensor.add_(change.T if self._family.transposed else change, alpha=self._checkpoint.model.lora.scale)
+        return tensor
+
+    def _untouched(self, name: str) -> Callable[[object], Tensor]:
+        return lambda _: self._base.tensors.raw(name)(...)
+
+    def _steered_output(self) -> Tensor:
+        from nemo_rl.models.steering import steered_output  # which loads much of transformers
+
+        return steered_output(self._output_layer(), self._heads, self._head_settings["beta"])
 
     def _output_layer(self) -> Tensor:
-        (name,) = self._pretrained.architecture.weights()["output_layer.weight"].shapes()
+        (name,) = weights(self._pretrained.architecture)["output_layer.weight"].shapes()
         return self._read(name)
 
     def _tokenizer(self) -> Any:
@@ -210,12 +284,21 @@ class _Export:
         return tokenizer
 
     def _config(self, tokenizer: Any) -> dict[str, Any]:
-        config = {name: value for name, value in self._pretrained.config.items() if name != "torch_dtype"}
+        config = {
+            name: value
+            for name, value in self._pretrained.config.items()
+            if name not in ("torch_dtype", "quantization_config")
+        }
         kind = "ForSequenceClassification" if self._classifier else self._family.language
         if self._classifier:
             config.pop("_num_labels", None)
             config |= {"id2label": {0: "reward"}, "label2id": {"reward": 0}, "pad_token_id": tokenizer.pad_token_id}
-        config |= {"tie_word_embeddings": False} if self._foldable else {}
+        changes: dict[str, Any] = {"tie_word_embeddings": False} if self._foldable else {}
+        if self._family.multimodal:
+            text = {name: value for name, value in config.get("text_config", {}).items() if name != "torch_dtype"}
+            padding = {"pad_token_id": tokenizer.pad_token_id} if self._classifier else {}
+            config["text_config"] = text | changes | padding | {"dtype": self._dtype}
+        config |= changes
         return config | {"architectures": [self._family.class_prefix + kind], "dtype": self._dtype}
 
     def _generation_config(self) -> dict[str, Any]:

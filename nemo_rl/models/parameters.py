@@ -1,16 +1,16 @@
 """What each pipeline stage of a policy holds: its layers, and its parameters, trained or not."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from nemo_rl.errors import UserError
-from nemo_rl.models.architecture import SCORE, stored_shapes
+from nemo_rl.models.layout import Layout
 from nemo_rl.models.pretrained import HEADS_FILE, UNSTEERED
 from nemo_rl.models.spec import Head, ModelSpec
+from nemo_rl.models.table import LAYERS, SCORE, adapters, stored_shapes, weights
 from nemo_rl.models.weight import Weight
 
-LAYERS = "decoder.layers."
 TARGET = "_target"
 STATISTICS = "statistics"  # what scaled and tied heads normalize their inputs by
 
@@ -18,13 +18,18 @@ STATISTICS = "statistics"  # what scaled and tied heads normalize their inputs b
 class Parameter(NamedTuple):
     weight: Weight
     trained: bool
-    head_state: bool  # see `is_head_state`
+    fp32: bool  # whatever the run's precision
 
 
-def stage_layers(model_spec: ModelSpec, stages: int) -> list[range]:
-    """The layers of each stage. The last has fewer, by what its matmuls with the vocabulary cost."""
+def stage_layers(model_spec: ModelSpec, layout: Layout, stage: int) -> list[range]:
+    """The layers of each of a stage's chunks. Chunks are dealt to the stages in turn."""
+    return _cut(model_spec, layout.chunks)[stage :: layout.pipeline]
+
+
+def _cut(model_spec: ModelSpec, stages: int) -> list[range]:
+    """The last has fewer layers, by what its matmuls with the vocabulary cost."""
     a = model_spec.architecture
-    layer = a.hidden * (2 * (a.heads + a.kv_heads) * a.head_size + (2 + a.gated) * a.ffn)
+    layer = a.active_weights(a.layers - 1)
     widths = a.hidden * model_spec.language + sum(head.width or 0 for head in model_spec.heads if head.vocabulary)
     extra = widths * a.vocabulary / layer
     last = max(1, min(a.layers // stages, round((a.layers + extra) / stages - extra)))
@@ -90,19 +95,26 @@ def followed(name: str) -> str:
     return name.replace(f"{TARGET}.", ".")
 
 
-def parameters(model_spec: ModelSpec, stage: int, stages: int) -> dict[str, Parameter]:
-    """By their names in the whole model."""
+def whole_table(model_spec: ModelSpec) -> dict[str, Weight]:
     a, model = model_spec.architecture, model_spec.model
-    span, first, last = stage_layers(model_spec, stages)[stage], stage == 0, stage == stages - 1
+    table = weights(a, model_spec.language) | head_weights(model_spec.heads, a.hidden, a.vocabulary)
+    return table | (
+        adapters(a, model.lora.rank, model.frozen_layers(a.layers), model.lora.targets) if model.lora.rank else {}
+    )
+
+
+def parameters(model_spec: ModelSpec, table: Mapping[str, Weight], layout: Layout, stage: int) -> dict[str, Parameter]:
+    """Those of the spec's `whole_table` that a stage has."""
+    a, model, first, last = model_spec.architecture, model_spec.model, stage == 0, stage == layout.pipeline - 1
+    span = {layer for chunk in stage_layers(model_spec, layout, stage) for layer in chunk}
     frozen, partly = model.frozen_layers(a.layers), model.num_layers_unfrozen is not None
-    table = a.weights(model_spec.language) | head_weights(model_spec.heads, a.hidden, a.vocabulary)
-    table |= a.adapters(model.lora.rank, frozen) if model.lora.rank else {}
     found = {}
     for name, weight in table.items():
         here, trained = last, not is_head_state(name)
         if name.startswith(LAYERS):
             layer = int(name.split(".")[2])
-            here, trained = layer in span, layer >= frozen
+            here, trained = layer in span, layer >= frozen and not weight.constant
+            trained &= model_spec.trains_router or ".router." not in name
         elif name.startswith("embedding."):
             here, trained = first, not partly
         elif name.startswith("output_layer.") and a.tied:
@@ -110,5 +122,5 @@ def parameters(model_spec: ModelSpec, stage: int, stages: int) -> dict[str, Para
         if model.lora.rank and not (name.startswith("heads.") or ".lora_" in name):
             trained = False
         if here:
-            found[name] = Parameter(weight, trained and model_spec.trained, is_head_state(name))
+            found[name] = Parameter(weight, trained and model_spec.trained, is_head_state(name) or weight.constant)
     return found

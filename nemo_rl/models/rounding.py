@@ -1,5 +1,7 @@
 """How much of what a run learned would survive rounding its master weights to bf16."""
 
+import re
+
 import torch
 
 from nemo_rl.models.checkpoint import WEIGHTS, Checkpoint
@@ -15,8 +17,11 @@ def change_kept(checkpoint: Checkpoint, base: TensorFiles) -> float:
     A step at a learning rate of 1e-6 moves a weight by about a hundredth of the gap between two bf16 numbers.
     """
     error = change = 0.0
-    for name, (rows, *columns) in base.shapes.items():
-        if WEIGHTS + name in checkpoint.tensors:
+    for name, shape in base.shapes.items():
+        if WEIGHTS + name in checkpoint.tensors and not re.search(
+            r"\.experts\.[1-9]", name
+        ):  # one expert speaks for all
+            rows, *columns = shape
             start, trained = torch.empty(2, min(rows, _ROWS), *columns, dtype=torch.float32, device="cpu")
             base.fill(TensorSlice(name, (0,) * start.dim(), start))
             checkpoint.tensors.fill(TensorSlice(WEIGHTS + name, (0,) * start.dim(), trained))

@@ -4,19 +4,21 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import torch
-from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from nemo_rl.errors import UserError
-from nemo_rl.settings import Location, Settings
+from nemo_rl.settings import Location, Settings, listed
 
 
 class LoraSettings(Settings):
     rank: NonNegativeInt | None = None
-    """Trains LoRA on every linear of the unfrozen layers, and nothing else of the model."""
+    """The rank of a LoRA adapter. If it is set, only the adapter is trained, and the model's own weights are frozen."""
+    targets: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    """The linear layers that LoRA adapts, such as `[q_proj,v_proj]`. By default all, except those of routed experts."""
     alpha: PositiveFloat | None = None
     """An adapter is scaled by alpha / rank. By default alpha is twice the rank."""
     path: Location | None = None
-    """A PEFT adapter to start from."""
+    """The folder of a PEFT adapter to start from."""
 
     @property
     def scale(self) -> float:
@@ -24,7 +26,7 @@ class LoraSettings(Settings):
 
     @model_validator(mode="after")
     def _has_rank(self) -> Self:
-        if not self.rank and (self.alpha or self.path):
+        if not self.rank and (self.alpha or self.path or self.targets):
             raise ValueError("LoRA is off until model.lora.rank is set")
         return self
 
@@ -39,18 +41,27 @@ def _template(given: str) -> str:
 
 class ModelSettings(Settings):
     path: Location
-    """A Hub id, a Hugging Face folder or a NeMo checkpoint."""
+    """The model to start from: a Hub id, a Hugging Face folder or a NeMo checkpoint."""
+    revision: str | None = None
+    """The branch, tag or commit of a model on the Hub. By default its main branch."""
     chat_template: Annotated[Location, AfterValidator(_template)] | None = None
     """A Jinja file, to take the place of the tokenizer's template. It goes into the export."""
     num_layers_unfrozen: NonNegativeInt | None = None
-    """Trains only that many top layers, the final norm and an untied output layer."""
+    """If it is set, only that many top layers are trained, with the final norm and an untied output layer."""
     lora: LoraSettings = LoraSettings()
     attention: Literal["auto", "flash", "sdpa"] = "auto"
-    """`auto` is `flash` on an NVIDIA GPU from Ampere on in bf16, and otherwise `sdpa`."""
+    """The attention kernel: `flash` or `sdpa`. `auto` is `flash` in bf16 on an NVIDIA GPU from Ampere on."""
     recompute: Literal["auto"] | NonNegativeInt | bool = "auto"
-    """How many layers of each stage are recomputed in the backward pass: `true` is all, `auto` as few as fit."""
+    """Gradient checkpointing: how many of a stage's layers are recomputed. `true` is all, `auto` as few as fit."""
     offload_reference: Literal["auto"] | bool = "auto"
     """Whether the reference model's weights are kept in host memory. `auto` does that if the job needs the room."""
+
+    train_router: Literal["auto"] | bool = "auto"
+    """Whether the router of a mixture of experts is trained. `auto` freezes it for online algorithms."""
+    balancing_weight: NonNegativeFloat = 0.0
+    """The weight of a mixture's load-balancing loss. Above 0, each update takes one more forward pass."""
+    replay_routes: bool = True
+    """Whether training sends a rollout's tokens to the experts that they went to when they were sampled."""
 
     def use_flash(self, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
         able = (

@@ -1,10 +1,12 @@
 """What an algorithm asks the engine to build: a pretrained model, its heads, and what it must compute."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 from nemo_rl.errors import UserError
 from nemo_rl.models.architecture import Architecture
+from nemo_rl.models.layout import Layout
 from nemo_rl.models.optim import OptimSettings
 from nemo_rl.models.pretrained import PretrainedModel
 from nemo_rl.models.settings import ModelSettings
@@ -64,6 +66,7 @@ class ModelSpec:
     reference: bool = False
     entropy: bool = False
     temperature: float = 1.0
+    online: bool = False  # it learns from its own rollouts
     teacher: Teacher | None = None
     vocabulary: int | None = None  # keeps only the first tokens, so that a teacher's line up with its student's
 
@@ -76,22 +79,26 @@ class ModelSpec:
         return replace(self, **changes)
 
     @property
+    def trains_router(self) -> bool:
+        return not self.online if self.model.train_router == "auto" else bool(self.model.train_router)
+
+    @cached_property
     def architecture(self) -> Architecture:
         return replace(
             self.pretrained.architecture, vocabulary=self.vocabulary or self.pretrained.architecture.vocabulary
         )
 
-    def check(self, tensor: int, pipeline: int) -> None:
+    def check(self, layout: Layout) -> None:
         if self.language and self.pretrained.classifier:
             raise UserError(
                 f"{self.pretrained.label} is a classifier. It serves as reward.model, or for algorithm=reward."
             )
-        self.architecture.check_layout(tensor, pipeline)
+        self.architecture.check_layout(layout)
         if self.teacher:
-            self.teacher.pretrained.architecture.check_layout(tensor, pipeline, "the teacher")
+            self.teacher.pretrained.architecture.check_layout(layout, "the teacher")
         for head in self.heads:
-            if head.width and head.width % tensor:
-                raise UserError(f"parallel.tensor={tensor} does not divide algorithm.head_width={head.width}")
+            if head.width and head.width % layout.tensor:
+                raise UserError(f"parallel.tensor={layout.tensor} does not divide algorithm.head_width={head.width}")
 
     def fastest_choice(self, device_type: str, max_tokens: int | None) -> MemoryChoice:
         """The settings as they were given, with any that were left open at their fastest.

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,19 +18,27 @@ from nemo_rl.models.weight import TensorSlice
 
 INDEX_FILE = "model.safetensors.index.json"
 
+Index = Mapping[str, Mapping[str, list[int]]]  # for each file's name, the shape of each of its keys
+
+
+def header(path: Path) -> dict[str, list[int]]:
+    try:
+        with safe_open(path, "pt") as file:
+            return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
+
 
 class TensorFiles:
     """A key is a tensor's name, or `name@row,column` for the slice that starts there."""
 
-    def __init__(self, paths: Iterable[Path], rename: Callable[[str], str] = str) -> None:
+    def __init__(self, paths: Iterable[Path], rename: Callable[[str], str] = str, index: Index | None = None) -> None:
+        """With an `index`, a file is opened only when a tensor is read from it."""
         self._boxes: dict[str, list[tuple[Path, str, tuple[int, ...], list[int]]]] = defaultdict(list)
+        self._derived: dict[str, Callable[..., Tensor]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         for path in paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    sizes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"cannot read {path}: {error}") from error
+            sizes = index[path.name] if index else header(path)
             for key, size in sizes.items():
                 stored, _, corner = key.partition("@")
                 name = rename(stored)
@@ -47,7 +56,30 @@ class TensorFiles:
         self.shapes.pop(name, None)
         self.shapes |= {name: others.shapes[other_name]} if other_name in others else {}
 
+    def raw(self, name: str) -> Callable[..., Tensor]:
+        """Reads a tensor that is stored whole, in its own dtype: all of it given `...`, or a slice of its rows."""
+        if derived := self._derived.get(name):
+            return lambda part: derived() if part is ... else derived(part)
+        path, key, *_ = self._boxes[name][0]
+
+        def read(part: Any) -> Tensor:
+            with safe_open(path, "pt") as file:
+                return file.get_tensor(key) if part is ... else file.get_slice(key)[part]
+
+        return read
+
+    def derive(self, name: str, shape: Iterable[int], make: Callable[..., Tensor]) -> None:
+        """Have a function make the tensor whenever it is read."""
+        self._derived[name], self.shapes[name] = make, tuple(shape)
+
+    def forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            del self.shapes[name]
+
     def fill(self, piece: TensorSlice) -> None:
+        if derived := self._derived.get(piece.name):
+            piece.view.copy_(derived()[piece.region])
+            return
         filled = 0
         for path, key, offset, size in self._boxes[piece.name]:
             low = list(map(max, offset, piece.offset))
@@ -116,7 +148,8 @@ def write_tensors(
         if held and size + tensor.nbytes > (file_bytes or budgets.FILE_BYTES):
             flush()
             size = 0
-        held[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        whole = tensor.is_cpu and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+        held[key] = tensor if whole else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
         size += tensor.nbytes
     if held:
         flush()
@@ -124,11 +157,15 @@ def write_tensors(
 
 
 def write_model(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int | None = None) -> None:
-    """Write under Hugging Face's file names.
+    """Write under Hugging Face's file names."""
+    name_files(write_tensors(tensors, (folder / f"{number}.safetensors" for number in count()), file_bytes), folder)
+
+
+def name_files(homes: Mapping[str, Path], folder: Path) -> None:
+    """Give a model's files Hugging Face's names. `homes` has the file of each tensor.
 
     A folder with several safetensors files gets an index. Without one, vLLM and SGLang would load them all.
     """
-    homes = write_tensors(tensors, (folder / f"{number}.safetensors" for number in count()), file_bytes)
     files = list(dict.fromkeys(homes.values()))
     names = {path: f"model-{number:05}-of-{len(files):05}.safetensors" for number, path in enumerate(files, 1)}
     names = names if len(files) > 1 else {files[0]: "model.safetensors"}

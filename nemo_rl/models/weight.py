@@ -4,7 +4,7 @@ Import, checkpoints and export all go through `Weight.slices`, so no layout is e
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -41,10 +41,19 @@ class Weight:
     split: int | None = None
     transposed: bool = False  # stored as [columns, rows]
     padded: bool = False  # the rows are a vocabulary
+    by_expert: bool = False  # the parts are those of one expert after another
+    constant: bool = False  # it is never trained, and always fp32
+
+    def of_experts(self, rank: int, ranks: int) -> "Weight":
+        """What one of the expert-parallel ranks has of it."""
+        size = len(self.parts) // ranks
+        return replace(self, parts=self.parts[rank * size : (rank + 1) * size]) if self.by_expert else self
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The stored tensors."""
-        rows = {name: sum(count for other, count in self.parts if other == name) for name, _ in self.parts}
+        rows: dict[str, int] = {}
+        for name, count in self.parts:
+            rows[name] = rows.get(name, 0) + count
         if self.columns is None:
             return {name: (count,) for name, count in rows.items()}
         order = -1 if self.transposed else 1

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from dataclasses import replace
 
-from nemo_rl.models.parameters import stage_layers
 from nemo_rl.models.spec import MemoryChoice
 from nemo_rl.planning.memory import Estimate
 
@@ -16,7 +15,7 @@ def fitted(job: Estimate) -> Estimate:
     budgets = [fastest.max_tokens >> n for n in range(1 if job.budget else 2 * _HALVINGS + 1)]
     may_offload = spec.model.offload_reference == "auto" and spec.reference and job.machine.kind != "cpu"
     offload = may_offload or fastest.offload_reference
-    layers = max(map(len, stage_layers(spec, job.layout.pipeline)))
+    layers = max(len(job.layers(spec, stage)) for stage in range(job.layout.pipeline))
     counts = range(layers + 1) if spec.model.recompute == "auto" else [fastest.recomputed_layers]
 
     def first_to_fit(recomputed: int, offload: bool, halvings: int = _HALVINGS) -> Estimate | None:

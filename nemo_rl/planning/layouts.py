@@ -1,37 +1,45 @@
 """Every layout that a job could have, best first."""
 
-import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 
 from nemo_rl.errors import UserError
 from nemo_rl.launch.machine import GIB
+from nemo_rl.models.layout import Layout
 from nemo_rl.planning.fitting import fitted
-from nemo_rl.planning.memory import STATE, Estimate, Layout
+from nemo_rl.planning.memory import STATE, Estimate
+from nemo_rl.planning.speed import step_seconds
 
-DATA_PARALLEL = Layout(1, 1, False)
+DATA_PARALLEL = Layout()
+_LONG_ROW, _MOST_STAGES = 8192, 16
 _ERROR = 1.15  # the factor within which the tests hold an estimate
 
 
 def cost(job: Estimate) -> float:
-    """The time of a step against an ideal 1. A rule of thumb: only the pipeline's bubble is exact."""
-    layout = job.layout
-    communication = 1 + 0.15 * math.log2(layout.tensor) + 0.03 * math.log2(layout.pipeline)
-    bubble = (job.micro_batches + layout.pipeline - 1) / job.micro_batches
-    idle = max(1, job.replicas * job.algorithm.passes[1] / (job.rows * max(1, job.completions_per_row)))
-    recomputed = min(1, job.choice.recomputed_layers * layout.pipeline / job.algorithm.pretrained.architecture.layers)
-    return communication * bubble * idle * (1 + recomputed / 3)
+    return step_seconds(job).total()
 
 
 def ranked(job: Estimate) -> list[Estimate]:
     """Those with headroom first: plain data parallelism, then the fastest. After them the others, smallest first."""
-    machine, found = job.machine, []
-    for tensor in _divisors(machine.devices):  # tensor ranks communicate too much to lie on several nodes
-        for pipeline in _divisors(machine.devices * machine.nodes // tensor):
-            with suppress(UserError):
-                job.algorithm.check_layout(tensor, pipeline)
-                found.append(fitted(replace(job, layout=Layout(tensor, pipeline, tensor > 1))))
+    found = []
+    for layout in _candidates(job):
+        with suppress(UserError):
+            job.algorithm.check_layout(layout)
+            found.append(fitted(replace(job, layout=layout)))
     return sorted(found, key=lambda x: (x.layout != DATA_PARALLEL, cost(x)) if x.has_headroom else (2, x.peak))
+
+
+def _candidates(job: Estimate) -> Iterator[Layout]:
+    """Tensor ranks communicate too much to lie on several nodes. Decoding is slow through an interleaved pipeline."""
+    has_experts, is_long = job.algorithm.pretrained.architecture.experts, job.longest_episode > _LONG_ROW
+    for tensor in _divisors(job.machine.devices):
+        for pipeline in [size for size in _divisors(job.ranks // tensor) if size <= _MOST_STAGES]:
+            rest = _divisors(job.ranks // (tensor * pipeline))
+            chunks = [1, 2] if pipeline > 1 and not job.algorithm.samples else [1]
+            for sizes in product(rest if is_long else [1], rest if has_experts else [1], chunks):
+                yield Layout(tensor, pipeline, tensor > 1, *sizes)
 
 
 def best(job: Estimate, choose_layout: bool) -> Estimate:
@@ -41,8 +49,7 @@ def best(job: Estimate, choose_layout: bool) -> Estimate:
 
 
 def overrides(job: Estimate) -> str:
-    layout, sequence = job.layout, " parallel.sequence=true" * job.layout.sequence
-    return f"parallel.tensor={layout.tensor} parallel.pipeline={layout.pipeline}{sequence} {job.choice}"
+    return f"{job.layout.overrides()} {job.choice}"
 
 
 def shortage(job: Estimate) -> str | None:

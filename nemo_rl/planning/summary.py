@@ -7,6 +7,7 @@ from nemo_rl.launch.machine import GIB
 from nemo_rl.models.budgets import HEADROOM
 from nemo_rl.planning.layouts import cost, overrides, ranked, shortage
 from nemo_rl.planning.memory import PARTS, Estimate
+from nemo_rl.planning.speed import step_seconds
 
 _LAYOUTS = 6
 _FITS = "It fits. Activations and the cache take turns, so the peak counts the larger."
@@ -22,11 +23,12 @@ def show(job: Estimate, rows: int, steps: int | None, checkpoints: int) -> None:
     lines = {
         "Job": f"{type(algorithm).__name__} on {algorithm.pretrained.path}, {machine.precision}",
         "Devices": f"{machine.nodes} x {machine.devices} {machine.kind} of {_gib(machine.memory)} GiB: "
-        f"tensor {layout.tensor} x pipeline {layout.pipeline} x data {job.replicas}",
+        + layout.describe(job.ranks),
         "Data": f"{data}; {tokens:,.0f} tokens a row, {trained:,.0f} of them trained",
         "Step": f"{job.rows:,} rows{sampled}, about {job.rows * tokens:,.0f} tokens; updates: {epochs * minibatches}",
         "Update": f"micro-batches on each replica: {job.micro_batches}, of at most {job.max_tokens:,} tokens",
         "Memory": str(job.choice),
+        **({"Time": _time(job)} if machine.device else {}),
         "Run": f"{steps:,} steps{epoch}" if steps is not None else "its steps depend on the data",
         "Disk": f"up to {_gib(checkpoints * job.checkpoint_bytes + job.export_bytes)} GiB for the whole run: "
         f"{checkpoints} x {_gib(job.checkpoint_bytes)} GiB a checkpoint, and {_gib(job.export_bytes)} GiB the export",
@@ -41,7 +43,18 @@ def show(job: Estimate, rows: int, steps: int | None, checkpoints: int) -> None:
     options = [option for option in ranked(job) if option.has_headroom][:_LAYOUTS]
     console.say(f"Layouts within {HEADROOM:.0%} of the memory, best first:" + " none" * (not options))
     for option in options:
-        console.say(f"{_gib(option.peak):>7} GiB, time x{cost(option):.2f}: {overrides(option)}")
+        console.say(
+            f"{_gib(option.peak):>7} GiB, time x{cost(option) / min(map(cost, options)):.2f}: {overrides(option)}"
+        )
+
+
+def _time(job: Estimate) -> str:
+    seconds = step_seconds(job)
+    parts = ", ".join(
+        f"{name} {value:.2g}" if value < 100 else f"{name} {value:,.0f}" for name, value in seconds.items() if value
+    )
+    rate = job.rows * job.row_tokens[0] / seconds.total() / job.ranks
+    return f"about {seconds.total():,.1f} s a step ({parts}), or {rate:,.0f} tokens/s on each device, estimated"
 
 
 def _gib(size: int) -> str:

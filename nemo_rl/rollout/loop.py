@@ -75,7 +75,7 @@ class RolloutLoop:
                 self._go_on(number, quota)
         sampler, due, polled = self._sampler, set(self._waiting), self._sampler.passes
         while sampler.busy or due:
-            for number, completion in sampler.advance() if sampler.busy else ():
+            for number, completion in sampler.advance():
                 self._take(number, completion)
                 due |= {number} if quota is None and number in self._waiting else set()
             if due and (not sampler.busy or sampler.passes >= polled + _POLL_PASSES):
@@ -83,6 +83,7 @@ class RolloutLoop:
                 for number in self._answered(due):
                     self._go_on(number, quota)
                     due -= {number}
+        sampler.finish()
         self._agree(everything_ended=quota is None)
 
     def _trajectory(self, number: int) -> Trajectory:
@@ -119,7 +120,7 @@ class RolloutLoop:
     def _answered(self, due: set[int]) -> list[int]:
         """Those of the `due` episodes whose jobs are done. Their owners tell the rest of the replica."""
         jobs = {number: job for number in due if (job := self._waiting[number])}
-        if not self._sampler.busy:
+        if self._sampler.idle:
             wait([job.future for job in jobs.values()], _POLL_SECONDS, FIRST_COMPLETED)
         own: dict[int, Trajectory | str] = {}
         for number, job in jobs.items():

@@ -14,15 +14,15 @@ class DecodingSettings(Settings):
     By default at most half of the context or `data.max_length`.
     """
     temperature: NonNegativeFloat = 1.0
-    """0 is greedy, for evaluation only."""
+    """The sampling temperature. 0 is greedy decoding, which only evaluation may use."""
     top_k: NonNegativeInt | None = None
-    """0 or `null` is off."""
+    """If it is set, each token is sampled from that many likeliest ones. 0 or `null` turns it off."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Applied after top-k."""
+    """Each token is sampled from the likeliest ones that make up this probability, after top-k."""
     stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(listed)] = ()
     """Strings that end a completion. Their tokens are trained; the output text ends before them."""
     eos_ids: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(listed)] = ()
-    """Ids that end a completion, besides the model's own."""
+    """Token ids that end a completion, besides the model's own."""
     skip_special_tokens: bool = False
     """Whether special tokens are removed from a completion's text. The token that ends it always is."""
     max_cache_tokens: PositiveInt | None = None

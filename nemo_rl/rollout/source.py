@@ -114,7 +114,7 @@ class RolloutSource:
         """Decode until so many groups can leave the backlog."""
         if not plan.max_staleness:
             groups = self._begin(step, count, plan.group_size)
-            with self._decoding(plan.settings, None, groups, count * plan.group_size) as loop:
+            with self._decoding(plan.settings, None, groups, count * plan.group_size, is_trained=True) as loop:
                 loop.run()
             return groups
         later = [self._data.batch_size(step + ahead) for ahead in range(1, plan.max_staleness + 1)]
@@ -123,7 +123,7 @@ class RolloutSource:
         unfinished = {group for group in groups if not all(trajectory.finish for trajectory in group.trajectories)}
         if not (chosen := choose(groups, unfinished, count, step, later)):
             length = self.backlog.mean_length or plan.settings.max_new_tokens / 4
-            with self._decoding(plan.settings, None, groups, episodes, open_ended=True) as loop:
+            with self._decoding(plan.settings, None, groups, episodes, is_trained=True, open_ended=True) as loop:
                 while not chosen:
                     new = self._begin(
                         step, min(most - len(groups), (episodes - loop.running) // plan.group_size), plan.group_size
@@ -164,6 +164,7 @@ class RolloutSource:
         steer: Steer | None,
         groups: Sequence[RolloutGroup],
         episodes: int,
+        is_trained: bool = False,
         open_ended: bool = False,
     ) -> Iterator[RolloutLoop]:
         """A loop that has these groups, and runs so many episodes at a time. With `open_ended`, more will be added."""
@@ -180,6 +181,7 @@ class RolloutSource:
             stop=encoder.stopper(settings.stop),
             max_cache_tokens=settings.max_cache_tokens,
             steer=steer,
+            is_trained=is_trained,
         )
         longest, size = max(prompts) + settings.max_new_tokens, len(groups[0].trajectories) if groups else episodes
         rows = min(episodes, -(-episodes // len(replicas.members)) + size)

@@ -10,7 +10,7 @@ from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.errors import UserError
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.run.datamodule import DataModule
-from nemo_rl.run.identity import check_same, contents, identity, resolved_settings
+from nemo_rl.run.identity import check_same, identity, resolved_settings
 from nemo_rl.run.open_run import OpenRun
 from nemo_rl.run.stored import record_as_own
 
@@ -21,13 +21,15 @@ class Claim(NamedTuple):
     unevaluated: dict[str, float] | None = None  # the metrics of a step that was saved, and then not evaluated
 
 
-def claim(strategy: OpenRun, algorithm: Algorithm, data: DataModule, step: int, faults: list[str]) -> Claim:
+def claim(
+    strategy: OpenRun, algorithm: Algorithm, data: DataModule, step: int, faults: list[str], hashes: dict[str, Any]
+) -> Claim:
     """`step` has the newest whole checkpoint, and `faults` says what is wrong with those after it."""
     folder, steps = strategy.folder, data.total_steps
     if not steps and (folder.metrics.exists() or folder.steps()):
         raise UserError(f"run.dir={folder.path} already holds results. Choose another for this evaluation.")
     state = Checkpoint(folder.checkpoint(step)).state if step else {"run": folder.recorded()}
-    stored, current = state["run"], identity(algorithm, data, strategy.run) | contents(algorithm)
+    stored, current = state["run"], identity(algorithm, data, strategy.run) | hashes
     changes = check_same(stored["identity"], current, folder) if stored else []
     run = {
         "id": (stored or {}).get("id") or secrets.token_hex(8),
@@ -47,10 +49,9 @@ def claim(strategy: OpenRun, algorithm: Algorithm, data: DataModule, step: int, 
     for fault in faults:
         console.say(f"warning: {fault}. It is set aside, and its steps are trained again.")
     start = f"resuming from step {step}" if step else "no checkpoint yet, so starting again" if stored else "new run"
-    tensor, pipeline = strategy.parallel.tensor, strategy.parallel.pipeline
     console.say(
         f"{type(algorithm).__name__} in {folder.path}: {'; '.join([start, *changes])}. {steps} steps on "
         f"{data.statistics.size} rows; {strategy.root_device.type}, {algorithm.trainer.precision}, "
-        f"tensor {tensor} x pipeline {pipeline} x data {strategy.world.size // (tensor * pipeline)}."
+        f"{strategy.parallel.layout.describe(strategy.world.size)}."
     )
     return Claim(run, unevaluated=unevaluated)

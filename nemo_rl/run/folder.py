@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from nemo_rl import storage
 from nemo_rl.errors import UserError
-from nemo_rl.models.checkpoint import MODEL_FOLDER, STATE_FILE, saved_steps
+from nemo_rl.models.checkpoint import INDEX_FILE, MODEL_FOLDER, STATE_FILE, saved_steps
 
 _TABLES = ("completions", "verdicts", "rollouts")
 _OUTPUTS = (
@@ -29,7 +29,7 @@ _OUTPUTS = (
     "checkpoints",
     *_TABLES,
 )
-_CHECKPOINT_FILE = re.compile(rf"rank_\d+_\d+\.safetensors|\.?{STATE_FILE}(\.partial)?|{MODEL_FOLDER}")
+_CHECKPOINT_FILE = re.compile(rf"rank_\d+_\d+\.safetensors|\.?{STATE_FILE}(\.partial)?|{INDEX_FILE}|{MODEL_FOLDER}")
 
 
 class RunFolder:

@@ -79,6 +79,11 @@ def identity(algorithm: Algorithm, data: DataModule, run: RunSettings) -> dict[s
         "run.seed": run.seed,
         "model.num_layers_unfrozen": model.num_layers_unfrozen,
         **flatten(model.lora.model_dump(exclude={"path"}), "model.lora."),
+        **(
+            flatten(model.model_dump(include={"train_router", "balancing_weight"}), "model.")
+            if algorithm.pretrained.architecture.experts
+            else {}
+        ),
         **algorithm.identity(),
         **flatten(algorithm.optim.model_dump(), "optim."),
     }
@@ -86,9 +91,9 @@ def identity(algorithm: Algorithm, data: DataModule, run: RunSettings) -> dict[s
 
 
 def contents(algorithm: Algorithm) -> dict[str, Any]:
-    """Models count by their content, so they may move."""
+    """Models count by their content, so they may move. Every rank calls it, and hashes some of their files."""
     own = {
-        "model.path": algorithm.pretrained.fingerprint(),
+        "model.path": algorithm.pretrained.fingerprint(algorithm.run.ranks.map),
         "model.lora.path": adapter_digest(algorithm.model_settings),
     }
     return own | algorithm.contents()

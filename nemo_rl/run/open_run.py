@@ -7,8 +7,8 @@ import torch
 
 from nemo_rl.launch.settings import ParallelSettings
 from nemo_rl.models.checkpoint import Checkpoint
+from nemo_rl.models.layout import Layout
 from nemo_rl.models.spec import MemoryChoice
-from nemo_rl.planning.memory import Layout
 from nemo_rl.run.folder import RunFolder
 from nemo_rl.run.settings import RunSettings
 from nemo_rl.run.stopwatch import Stopwatch
@@ -33,6 +33,10 @@ class OpenRun(Protocol):
 
     @property
     def world(self) -> "HostGroup": ...
+
+    @property
+    def background(self) -> "HostGroup":
+        """All ranks, for a thread other than the main one."""
 
     @property
     def root_device(self) -> torch.device: ...

@@ -24,6 +24,7 @@ class ProgressLog:
             total=steps,
             initial=step,
             unit="step",
+            bar_format="step {n}/{total} |{bar}| {elapsed} so far, {remaining} left{postfix}",
             disable=hidden,
             mininterval=interval,
             maxinterval=1e9,
@@ -45,7 +46,9 @@ class ProgressLog:
         if "train/loss" in metrics:
             shown = {"loss": "train/loss", "reward": "rollout/reward"}
             postfix = {name: console.cell(metrics[key]) for name, key in shown.items() if key in metrics}
-            self._bar.set_postfix(postfix | {"tokens/s": f"{metrics['train/tokens_per_second']:.0f}"}, refresh=False)
+            postfix["tokens/s"] = f"{metrics['train/tokens_per_second']:.0f}"
+            postfix |= {"MFU": f"{metrics['train/mfu']:.0%}"} if "train/mfu" in metrics else {}
+            self._bar.set_postfix(postfix, refresh=False)
             self._bar.update()
         if names := [name for name in metrics if name.startswith("eval/") and not name.startswith(_DETAILS)]:
             console.say(f"step {step}: " + "  ".join(f"{name}={console.cell(metrics[name])}" for name in names))

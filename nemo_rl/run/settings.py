@@ -11,35 +11,38 @@ from nemo_rl.settings import Location, Settings
 
 class BatchSettings(Settings):
     size: PositiveInt = 32
-    """Data rows a step, over all ranks. A pair is one row. An epoch's last step may have fewer."""
+    """The number of data rows in a step, over all ranks. A pair is one row. An epoch's last step may have fewer."""
     max_tokens: PositiveInt | None = None
-    """The most tokens in a micro-batch; a longer row runs alone. By default what fits, up to 8,192 on a GPU."""
+    """The most tokens in a rank's forward pass.
+
+    Gradient accumulation follows from it. By default what fits, up to 8,192.
+    """
 
 
 class CompletionSettings(Settings):
     every: NonNegativeInt | None = None
-    """Steps between tables of completions. By default `run.eval_every`."""
+    """The number of steps between tables of evaluation completions. By default it is `run.eval_every`."""
     rows: NonNegativeInt = 8
-    """Shown on the console and in the logger. The file has all."""
+    """How many evaluation completions are shown on the console and in the logger. The file has them all."""
 
 
 class RunSettings(Settings):
     dir: Location | None = None
-    """The same command with the same folder resumes. By default `runs/ALGORITHM-DATE-TIME`."""
+    """The run folder. The same command with the same folder resumes. By default it is `runs/ALGORITHM-DATE-TIME`."""
     seed: NonNegativeInt = 0
-    """Of the data's order, the samples, and new heads and adapters."""
+    """The seed of the data's order, of sampling, and of new heads and adapters."""
     date: datetime.date | None = None
     """The date that chat templates print as today's, such as `2025-07-26`. By default the day that the run began."""
     eval_every: NonNegativeInt | None = 100
-    """Steps. There is also an evaluation before the first step and after the last."""
+    """The number of steps between evaluations. There is also one before the first step and one after the last."""
     save_every: NonNegativeInt | None = 500
-    """Steps. There is also a checkpoint after the last."""
+    """The number of steps between checkpoints. There is also one after the last step."""
     save_minutes: PositiveFloat | None = 30
-    """Saves when this long has passed since the last checkpoint."""
+    """A checkpoint is also saved when this many minutes have passed since the last one."""
     keep: PositiveInt = 2
-    """Newest checkpoints to keep."""
+    """How many of the newest checkpoints are kept."""
     best: str | None = None
-    """A metric, such as `eval/reward`. Its best step is saved and kept too."""
+    """A metric, such as `eval/reward`. The checkpoint of its best step is saved and kept too."""
     best_mode: Literal["auto", "max", "min"] = "auto"
     """Whether the best value is the `max` or the `min`. `auto` is `min` for a loss, an NLL, a KL or an error."""
 

@@ -6,9 +6,10 @@ from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.errors import UserError
 from nemo_rl.launch import machine
 from nemo_rl.launch.machine import GIB, Machine
+from nemo_rl.models.layout import Layout
 from nemo_rl.models.spec import MemoryChoice
 from nemo_rl.planning import layouts
-from nemo_rl.planning.memory import Estimate, Layout
+from nemo_rl.planning.memory import Estimate
 from nemo_rl.run.datamodule import DataModule
 from nemo_rl.run.open_run import OpenRun
 
@@ -23,11 +24,16 @@ def size_run(strategy: OpenRun, algorithm: Algorithm, data: DataModule) -> Sizin
     """On rank 0. Refuses a run that cannot fit."""
     trainer, parallel, kind = algorithm.trainer, strategy.parallel, strategy.root_device.type
     devices = Machine(
-        kind, trainer.num_devices, trainer.num_nodes, trainer.precision, machine.memory(kind, trainer.num_devices)
+        kind,
+        trainer.num_devices,
+        trainer.num_nodes,
+        trainer.precision,
+        machine.memory(kind, trainer.num_devices),
+        machine.rated(kind),
     )
     rows, decodes = min(data.batch_size, data.statistics.size), sum(row.prompt is not None for row in data.eval_rows)
     assert data.statistics.lengths
-    layout = Layout(parallel.tensor, parallel.pipeline, parallel.sequence)
+    layout = parallel.layout
     given = Estimate(algorithm, devices, layout, data.statistics.lengths, rows, strategy.max_tokens, decodes)
     job = layouts.best(given, parallel.is_open)
     if layouts.cannot_fit(job):

@@ -38,6 +38,8 @@ _ADDED = {
     "data.end_every_answer": False,
     "data.split_documents": False,
     "generation.skip_special_tokens": True,
+    "model.lora.targets": [],
+    "optim.warmup_ratio": 0.0,
 }
 _ADDED_TO_ILQL = {
     "algorithm.q_head": "full",
@@ -146,6 +148,19 @@ def resumed(values: Mapping[str, Any], presets: Collection[str] = (), follow: bo
         settings.pop("trainer", None)
     settings = merge(settings, stored.references(nested(given)) if follow else {})
     return merge(merge(values, settings), nested(given))
+
+
+def as_job(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's `config.yaml`, as the settings that repeat the run."""
+    values = with_added_settings(flatten(recorded))
+    return nested(
+        {
+            key: value
+            for key, value in values.items()
+            if not (key.startswith("versions.") or _follows_training(key, values))
+            and not (key in ("task", "logger") and value is None)
+        }
+    )
 
 
 def base_model(checkpoint: Checkpoint) -> str:

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -26,8 +27,8 @@ from nemo_rl.launch.settings import ParallelSettings
 from nemo_rl.launch.spawn import spawn
 from nemo_rl.launch.watchdog import Watchdog
 from nemo_rl.models.checkpoint import Checkpoint
+from nemo_rl.models.layout import Layout
 from nemo_rl.models.spec import MemoryChoice, ModelSpec
-from nemo_rl.planning.memory import Layout
 from nemo_rl.run.datamodule import DataModule
 from nemo_rl.run.folder import RunFolder
 from nemo_rl.run.settings import BatchSettings, RunSettings
@@ -148,6 +149,7 @@ class MegatronStrategy(DDPStrategy):
             yield
             return
         machine.prepare_cuda(self.parallel)
+        machine.raise_file_limit()
         if dist.is_initialized() and dist.get_world_size() != self.world_size:
             dist.destroy_process_group()
         fresh = self.rank_info.spawns and not dist.is_initialized()
@@ -188,8 +190,8 @@ class MegatronStrategy(DDPStrategy):
     def adopt(self, layout: Layout, memory: MemoryChoice) -> None:
         """Take what was chosen from the run's data. Until then, a run with no layout given is data-parallel."""
         self._memory = memory
-        if (layout.tensor, layout.pipeline) != (self.parallel.tensor, self.parallel.pipeline):
-            self.parallel = ParallelSettings(tensor=layout.tensor, pipeline=layout.pipeline, sequence=layout.sequence)
+        if layout != self.parallel.layout:
+            self.parallel = ParallelSettings(**asdict(layout))
             self._start_topology()
 
     def take_peak_bytes(self) -> int:
@@ -204,7 +206,7 @@ class MegatronStrategy(DDPStrategy):
         from nemo_rl.engine.parallel.topology import start
 
         parallel, rank_info = self.parallel, self.rank_info
-        self.topology = topology = start(parallel.tensor, parallel.pipeline, parallel.sequence, self.root_device)
+        self.topology = topology = start(parallel.layout, self.root_device)
         state = AppState()
         state.global_rank, state.local_rank, state.world_size = (rank_info.rank, rank_info.local, rank_info.world)
         for name, axis in (
@@ -219,6 +221,10 @@ class MegatronStrategy(DDPStrategy):
     def world(self) -> "HostGroup":
         return self.topology.world
 
+    @property
+    def background(self) -> "HostGroup":
+        return self.topology.background
+
     def context(self, steps: int, steps_per_epoch: int) -> RunContext:
         return RunContext(
             seed=self.run.seed,
@@ -228,8 +234,7 @@ class MegatronStrategy(DDPStrategy):
             is_task=bool(self.task),
             device=self.root_device,
             dtype=self.dtype,
-            tensor_parallel=self.parallel.tensor,
-            pipeline_parallel=self.parallel.pipeline,
+            layout=self.parallel.layout,
             ranks=self.world,
             timer=self.stopwatch,
             build_policy=self._build_policy,

@@ -17,22 +17,26 @@ from pytorch_lightning.callbacks import ModelCheckpoint, ModelSummary, ProgressB
 from nemo_rl import console, errors
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.errors import SharedError, UserError
-from nemo_rl.launch import signals
+from nemo_rl.launch import machine, signals
 from nemo_rl.launch.machine import GIB
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.models.export import ExportOptions, export, exported_step
 from nemo_rl.page import write_page
+from nemo_rl.planning.speed import utilization
 from nemo_rl.run import checkpoints, health
 from nemo_rl.run.callbacks import LogCompletions, Observer
 from nemo_rl.run.claim import claim
 from nemo_rl.run.datamodule import DataModule
 from nemo_rl.run.evaluation import Evaluation
-from nemo_rl.run.identity import remedies
+from nemo_rl.run.identity import contents, remedies, resolved_settings
 from nemo_rl.run.loggers import make_loggers
 from nemo_rl.run.open_run import OpenRun
 from nemo_rl.run.progress import ProgressLog
+from nemo_rl.run.saving import Saver
 from nemo_rl.run.sizing import size_run
 from nemo_rl.settings import suggest
+
+_FAILED_SAVE = "a failed save"
 
 
 class Supervisor(Callback):
@@ -43,7 +47,7 @@ class Supervisor(Callback):
         self._run: dict[str, Any] = {}  # its id, identity and best step, once the folder is ours
         self._metrics: dict[str, float] = {}  # of the last step, without those of its evaluation
         self._progress: ProgressLog | None = None
-        self._failure = threading.Lock()
+        self._failure, self._saver = threading.Lock(), Saver(strategy, algorithm)
 
     @classmethod
     def attach(cls, strategy: OpenRun, trainer: Any, module: LightningModule) -> Self:
@@ -71,6 +75,8 @@ class Supervisor(Callback):
         try:
             yield
         except Exception as error:
+            with suppress(Exception):  # the first cause is the one to show
+                self._saver.wait()
             if self._strategy.world.size == 1 or isinstance(error, SharedError):
                 self._rescue()
             if self._strategy.world.size == 1:  # otherwise that is done when the ranks have agreed on the first cause
@@ -114,13 +120,15 @@ class Supervisor(Callback):
             stop_ids = sorted(algorithm.encoder.chat_stop_ids if statistics.any_chat else ())
             algorithm.state.update(chat=statistics.chat, stop_ids=stop_ids)
         self._saved, faults = checkpoints.newest_whole(strategy)
-        claimed = self._strategy.world.from_first(lambda: claim(strategy, algorithm, self._data, self._saved, faults))
+        hashes = contents(algorithm)
+        claimed = strategy.world.from_first(lambda: claim(strategy, algorithm, self._data, self._saved, faults, hashes))
         self._run, self._finished, self._unevaluated = claimed
         if sizing and not self._finished:
             console.say(sizing.remark)
         if self._strategy.logger and not self._finished:
+            settings = resolved_settings(strategy, algorithm, self._data)
             logged = self._saved - (self._unevaluated is not None)
-            trainer.loggers = make_loggers(self._strategy.logger, self._strategy.folder, self._run["id"], logged)
+            trainer.loggers = make_loggers(self._strategy.logger, strategy.folder, self._run["id"], logged, settings)
 
     def on_fit_start(self, trainer: Trainer, _: LightningModule) -> None:
         step, loop = self._saved, trainer.fit_loop
@@ -172,6 +180,7 @@ class Supervisor(Callback):
         step, run = trainer.global_step, self._strategy.run
         metrics = {**outputs, **self._strategy.stopwatch.read(), "time/step": time.perf_counter() - self._began}
         self._metrics = metrics | {"train/tokens_per_second": metrics["train/tokens"] / metrics["time/step"]}
+        self._metrics |= utilization(self._algorithm, metrics, machine.rated(self._strategy.root_device.type))
         self._metrics["memory/peak_gib"] = self._strategy.take_peak_bytes() / GIB
         health.watch_loss(self._algorithm, metrics["train/loss"])
         if (log := self._algorithm.take_rollout_log()) and console.is_rank_zero() and (lines := log.lines()):
@@ -179,13 +188,15 @@ class Supervisor(Callback):
         last = step == self._steps
         skipped = metrics["train/skipped"] and not metrics["train/updates"]  # such weights may be beyond help
         if last or (run.save_every and step % run.save_every == 0 and not skipped):
-            self._save()  # first, since an evaluation can fail in ways that leave no chance to
+            self._save(wait=last)  # first, since an evaluation can fail in ways that leave no chance to
         self._conclude(step, dict(self._metrics), edge=last)
         # Asked for after the evaluation, so that a signal which comes during it is not left for another step.
         requests = self._requests()
         stops = requests & signals.EXIT_CODES.keys()
-        if (stops or (requests and not skipped)) and self._saved < step:
-            self._save()
+        if (stops or ("run.save_minutes" in requests and not skipped)) and self._saved < step:
+            self._save(wait=bool(stops))
+        if stops or _FAILED_SAVE in requests:
+            self._saver.wait()
         if stops and not last:
             cause = max(stops, key=signals.EXIT_CODES.__getitem__)
             self._strategy.exit_after_run(signals.EXIT_CODES[cause])
@@ -218,8 +229,9 @@ class Supervisor(Callback):
         self._trainer.callback_metrics.update({name: torch.tensor(x, device="cpu") for name, x in metrics.items()})
         if "train/loss" in metrics and self._improves(step, metrics):
             if self._saved < step:
-                self._save()
+                self._save(wait=False)
             else:
+                self._saver.wait()
                 self._strategy.world.from_first(lambda: checkpoints.amend(self._strategy, step, self._run))
         if metrics and self._progress:
             self._progress.step(step, metrics, self._warnings)
@@ -247,9 +259,11 @@ class Supervisor(Callback):
             mine.add("trainer.max_time")
         if minutes and now - self._saved_at >= 60 * minutes:
             mine.add("run.save_minutes")
+        if self._saver.has_failed:
+            mine.add(_FAILED_SAVE)
         return set().union(*self._strategy.world.gather(mine))
 
-    def _save(self) -> None:
+    def _save(self, wait: bool = True) -> None:
         self._tried = step = self._trainer.global_step
         if health.has_diverged(self._algorithm):
             going_on = f"goes on from step {self._saved}" if self._saved else "starts again"
@@ -258,7 +272,9 @@ class Supervisor(Callback):
                 f"Lower optim.lr, and the same command {going_on}."
             )
         self._algorithm.calibrate()
-        checkpoints.save(self._strategy, self._algorithm, step, self._run, self._metrics)
+        self._saver.start(step, self._run, self._metrics, hurried=wait)
+        if wait:
+            self._saver.wait()
         self._saved, self._saved_at = step, time.monotonic()
         self._strategy.stopwatch.read()  # which belongs to no step
 
@@ -270,9 +286,10 @@ class Supervisor(Callback):
         self.on_exception()
         if trainer.global_step > self._saved:  # another callback ended the run
             self._save()
+        self._saver.wait()
         if self._saved and not self._strategy.exit_code:
             self._algorithm.check_learned()
-            self._strategy.world.from_first(self._export)
+            self._export()
         if not self._strategy.exit_code:
             self._strategy.world.from_first(self._write_page)
 
@@ -286,14 +303,16 @@ class Supervisor(Callback):
                 console.say(f"warning: no report was written: {error}")
 
     def _export(self) -> None:
-        folder = self._strategy.folder
+        folder, world = self._strategy.folder, self._strategy.world
         checkpoint = Checkpoint(folder.checkpoint(self._saved))
         if not checkpoint.state["updates"]["policy"]:
             raise UserError(
                 "no step made an update, so there is nothing to export: see train/episodes and train/skipped"
             )
-        if exported_step(folder.export) != self._saved:
-            remark = export(checkpoint, lambda: self._algorithm.pretrained, folder.export, ExportOptions())
+        if world.from_first(lambda: exported_step(folder.export)) != self._saved:
+            remark = export(
+                checkpoint, lambda: self._algorithm.pretrained, folder.export, ExportOptions(), world.map, world.size
+            )
             console.say(f"Exported step {self._saved} to {folder.export}{remark}")
 
 

@@ -1,4 +1,4 @@
-"""The embedded tasks. Their settings are in `conf/task` and `conf/recipe`; their data is made here."""
+"""The embedded tasks. Their settings are in `conf/task` and `conf/tuning`; their data is made here."""
 
 from pathlib import Path
 from typing import Any

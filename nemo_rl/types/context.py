@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from nemo_rl.models.layout import Layout
 from nemo_rl.models.spec import ModelSpec
 from nemo_rl.types.policy import Policy
 from nemo_rl.types.ranks import Ranks
@@ -29,8 +30,7 @@ class RunContext:
     is_task: bool  # whether its settings come from a built-in task
     device: torch.device
     dtype: torch.dtype
-    tensor_parallel: int
-    pipeline_parallel: int
+    layout: Layout
     ranks: Ranks
     timer: Timer
     build_policy: Callable[[ModelSpec], Policy]

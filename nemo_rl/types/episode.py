@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -74,3 +74,21 @@ class Episode:
 def _common_length(one: np.ndarray, other: np.ndarray) -> int:
     length = min(len(one), len(other))
     return int(np.argmin(np.append(one[:length] == other[:length], False)))
+
+
+class Work(NamedTuple):
+    """What one pass over some episodes needs. A prompt that several share counts once, and skipped ones not at all."""
+
+    tokens: int
+    trained: int
+    length: float  # of the episode that a token is in, on average
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode]) -> Self:
+        kept = [episode for episode in episodes if not episode.skipped]
+        prompts = {episode.prompt.tobytes(): len(episode.prompt) for episode in kept}
+        lengths = np.array([episode.packed_length for episode in kept], np.int64)
+        tokens = int(lengths.sum()) - sum(len(episode.prompt) for episode in kept) + sum(prompts.values())
+        return cls(
+            tokens, sum(episode.num_trained for episode in kept), float(lengths @ lengths / max(1, lengths.sum()))
+        )

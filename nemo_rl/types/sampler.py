@@ -30,6 +30,7 @@ class Sampling:
     stop: Callable[[list[int]], bool] | None = None  # whether a turn's newest token ends it
     max_cache_tokens: int | None = None
     steer: Steer | None = None
+    is_trained: bool = False  # whether the step will train on these episodes
 
 
 class CacheDemand(NamedTuple):
@@ -75,6 +76,7 @@ class Sampler(Protocol):
     """Serves one replica, all of whose ranks make the same calls, for as long as the weights stay as they are."""
 
     passes: int  # the forward passes so far
+    idle: bool  # whether the last `advance` found nothing to do, here or for a replica that shares its experts
 
     @property
     def busy(self) -> bool:
@@ -85,6 +87,9 @@ class Sampler(Protocol):
 
     def advance(self) -> list[tuple[int, Completion]]:
         """Do a little of the work. Gives the episodes whose requests that finished."""
+
+    def finish(self) -> None:
+        """End a round, once it is not busy. It serves the replicas that share its experts until they end it too."""
 
     def release(self, episode: int) -> None:
         """No further request will come for it. Until then its KV cache is kept, unless others need the room."""

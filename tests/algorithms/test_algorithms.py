@@ -146,10 +146,12 @@ def test_a_failed_run_leaves_no_progress_bar_to_print_later(models, tmp_path, ca
 
 def test_groups_with_no_advantage_never_go_through_the_model_and_change_no_result(models, tmp_path, monkeypatch):
     job, forward, tokens = case("dr_grpo", models, algorithm={"minibatches": 3}), Stage.forward, []
-    monkeypatch.setattr(Stage, "forward", lambda self, x: tokens.append(len(x.labels)) or forward(self, x))
+    monkeypatch.setattr(Stage, "forward", lambda self, x, n: tokens.append(len(x.labels)) or forward(self, x, n))
     jobs.fit(job, tmp_path / "skipping")
     skipping = sum(tokens)
-    monkeypatch.setattr(nemo_rl.DrGRPO, "loss", lambda self, *arguments: nemo_rl.GRPO.loss(self, *arguments)[:], raising=False)
+    monkeypatch.setattr(
+        nemo_rl.DrGRPO, "loss", lambda self, *arguments: nemo_rl.GRPO.loss(self, *arguments)[:], raising=False
+    )
     jobs.fit(job, tmp_path / "all")
     assert skipping < sum(tokens) - skipping
     torch.testing.assert_close(jobs.saved(tmp_path / "skipping", 3), jobs.saved(tmp_path / "all", 3), atol=1e-6, rtol=0)

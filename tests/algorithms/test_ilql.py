@@ -12,6 +12,7 @@ import pytest
 import tiny
 import torch
 from cases import case
+from commands import compose
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -170,6 +171,6 @@ def test_an_8b_model_with_lora_is_planned_onto_one_h100(capsys):
 
 @pytest.mark.parametrize("seed", [1, 2, 3])  # `test_cli.py` has the seed 0
 def test_the_defaults_learn_shortest_paths(seed):
-    assert cli.compose(["algorithm=ilql", "task=randomwalks"])["algorithm"].keys() == {"_target_"}
+    assert compose(["algorithm=ilql", "task=randomwalks"])["algorithm"].keys() == {"_target_"}
     cli.main(["train", "algorithm=ilql", "task=randomwalks", f"run.seed={seed}", "run.dir=run", "logger=none"])
     assert jobs.metrics(Path("run"))[-1]["eval/optimality"] >= 0.95

@@ -8,6 +8,7 @@ from pathlib import Path
 import jobs
 import pytest
 import tiny
+from commands import compose
 from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -31,22 +32,20 @@ def names(group):
 @pytest.mark.parametrize("task", names("task"))
 def test_every_algorithm_parses_with_every_task(algorithm, task):
     teacher = ["algorithm.teacher=other"] * (algorithm == "gkd")
-    kind, config = parse(cli.compose([f"algorithm={algorithm}", f"task={task}", *teacher]))
+    kind, config = parse(compose([f"algorithm={algorithm}", f"task={task}", *teacher]))
     assert (kind.__name__.lower(), config.task) == (algorithm, task)
 
 
 @pytest.mark.parametrize("layout", names("parallel"))
 def test_every_layout_parses_and_is_what_its_name_says(layout):
-    parallel = parse(cli.compose([*WALKS[1:], f"parallel={layout}"]))[1].parallel
+    parallel = parse(compose([*WALKS[1:], f"parallel={layout}"]))[1].parallel
     for short, size in re.findall(r"(tp|pp)(\d)", layout):
         assert {"tp": parallel.tensor, "pp": parallel.pipeline}[short] == int(size)
     assert 64 % (parallel.tensor * parallel.pipeline) == 0 or layout == "pp3"
 
 
 def test_a_plus_changes_nothing_and_overrides_beat_presets():
-    plain, plussed = (
-        cli.compose([*WALKS[1:], f"{plus}trainer.devices=8", f"{plus}batch.size=3"]) for plus in ("", "+")
-    )
+    plain, plussed = (compose([*WALKS[1:], f"{plus}trainer.devices=8", f"{plus}batch.size=3"]) for plus in ("", "+"))
     assert plain == plussed
     assert (plain["trainer"]["devices"], plain["batch"]["size"]) == (8, 3)
 
@@ -195,7 +194,10 @@ def test_files_and_a_users_own_algorithm_and_reward(models, monkeypatch):
     shared += ["generation.max_new_tokens=9", "algorithm._target_=mine.py:Plain"]
     cli.main(["train", *shared, "data.train=prompts.jsonl", "batch.size=4", "run.dir=a", "logger=wandb"])
     assert [row.get("train/episodes") for row in jobs.metrics(Path("a"))] == [None, 32, 32, 8]
+    import wandb
+
     assert list(Path("a/wandb").glob("offline-run-*"))
+    assert (wandb.run.project, wandb.run.config["batch"]["size"]) == ("nemo-rl", 4)
     cli.main(["eval", *shared, "model.path=a/export", "data.eval=prompts.jsonl", "run.dir=b"])
     assert jobs.metrics(Path("b"))[0]["eval/reward"] == jobs.metrics(Path("a"))[-1]["eval/reward"] > 100
 
@@ -232,7 +234,7 @@ def test_a_table_shows_text_as_text_and_only_on_rank_zero(capsys, monkeypatch):
 def test_the_defaults_suit_a_real_model(context, max_length, want):
     path = tiny.save_model(Path("model"), "llama", max_position_embeddings=context)
     job = ["algorithm=grpo", f"model.path={path}", f"data.max_length={max_length or 'null'}"]
-    full, lora = (Job(cli.compose(job + more)).algorithm for more in ([], ["model.lora.rank=8"]))
+    full, lora = (Job(compose(job + more)).algorithm for more in ([], ["model.lora.rank=8"]))
     assert (full.generation.max_new_tokens, full.generation.evaluation.max_new_tokens) == (want, want)
     assert (full.optim.lr, lora.optim.lr, full.model_spec().reference) == (1e-6, 1e-5, False)
     assert nemo_rl.PPO({"path": path, "lora": {"rank": 8}}).optim.lr == 1e-5

@@ -55,7 +55,11 @@ class Memory:
 
     resume = prefill
 
-    def decode(self, rows, passes):
+    def keep_routes(self, row):
+        pass
+
+    def decode(self, rows, work):
+        passes = work.passes
         about = [(row.slot, row.request.seed, row.length - 1) for row in rows]
         return self.queue(
             lambda: [[self.sample(slot, seed, at + n) for slot, seed, at in about] for n in range(passes)]
@@ -78,11 +82,14 @@ def test_every_row_reads_only_its_own_history_and_no_block_is_leaked(seed):
     blocks = blocks_for(max(map(len, prompts)) + limit) + int(rng.choice([0, 5, 30, 999]))
     stages, burst, queued = [(1, 1, 1), (1, 8, 2), (3, 8, 2)][seed % 3]
     stage = SimpleNamespace(
-        topology=SimpleNamespace(pipeline=SimpleNamespace(size=stages)),
+        topology=SimpleNamespace(pipeline=SimpleNamespace(size=stages), expert_hosts=None),
+        architecture=SimpleNamespace(delta_net=seed % 2),
         kernels=SimpleNamespace(decode_burst=burst, queued_bursts=queued),
     )
     runner = Memory(int(rng.choice([3, 16, 99])), blocks)
-    scheduler = Scheduler(runner, stage, blocks, int(rng.integers(1, 200)), Sampling(limit, eos=frozenset([0])))
+    scheduler = Scheduler(
+        runner, stage, blocks, runner.slots, int(rng.integers(1, 200)), Sampling(limit, eos=frozenset([0]))
+    )
     found, resting = [[] for _ in chosen], list(range(len(chosen)))
     while resting or scheduler.busy:  # each pauses after its quota, gets a reply to each EOS, and rests for a while
         for n in [resting.pop() for _ in range(len(resting)) if rng.random() < 0.5]:

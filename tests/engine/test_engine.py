@@ -183,7 +183,17 @@ def test_the_watch_for_unplaced_tensors_sees_one():
 
 @pytest.mark.parametrize(
     "name",
-    ["ilql_two_q", "ilql_full_lora", "ppo_critic", "grpo_reward_model", "grpo_small_cache", "gkd", "kto", "orpo"],
+    [
+        "ilql_two_q",
+        "ilql_full_lora",
+        "ppo_critic",
+        "grpo_reward_model",
+        "grpo_small_cache",
+        "gkd",
+        "kto",
+        "orpo",
+        "grpo_hybrid_experts",
+    ],
 )
 def test_every_tensor_is_made_with_a_device(name, models, tmp_path):
     with Unplaced(Path(nemo_rl.__file__).parent) as watch:

@@ -11,11 +11,12 @@ import nemo_files
 import pytest
 import tiny
 import torch
-from transformers import AutoModelForCausalLM
+from dense import encode
 
 from nemo_rl.models.pretrained import PretrainedModel
+from nemo_rl.types.episode import Episode
 
-TINY = [*tiny.CONFIGS, "llama_tied", "nemo"]
+TINY = [*tiny.FAMILIES, "llama_tied", "nemo"]
 REAL = ["EleutherAI/pythia-70m", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 NAMES = [*TINY, *(pytest.param(name, marks=pytest.mark.hub) for name in REAL)]
 # Rows of up to 56 tokens, against windows of 5 and 6 and scalings that start from 16 positions.
@@ -40,12 +41,21 @@ def job(path, **more):
     return {"name": "sft", "model": path, "train": ["a b"], "eval": None, "reward_fn": None} | still | more
 
 
+def step(path, **more):
+    """Adam's first step is the gradient over its size plus eps, which here is close to the gradient itself."""
+    optim = {"lr": 100.0, "eps": 100.0, "clip": None, "weight_decay": 0.0, "schedule": "constant"}
+    one = {"optim": optim, "trainer": {"max_steps": 1}, "batch": {"size": 6}, "keep_gradients": False}
+    return {"name": "sft", "model": path, "train": tiny.answered(6), "eval": None, "reward_fn": None} | one | more
+
+
 @pytest.fixture(scope="module")
 def sharded(paths, home):
     @cache
     def launch(real):
         names, layout = REAL if real else TINY, {"tensor": 2, "pipeline": 2}
-        jobs.launch([(job(paths[name], parallel=layout), home / name) for name in names], 4, home)
+        work = [(job(paths[name], parallel=layout), home / name) for name in names]
+        work += [(step(paths[name], parallel=layout), home / f"{name}_step") for name in tiny.FAMILIES if not real]
+        jobs.launch(work, 4, home)
 
     return lambda name: launch(name in REAL) or home / name
 
@@ -54,7 +64,7 @@ def sharded(paths, home):
 def test_logprobs_greedy_completions_and_the_export_are_hugging_faces(name, paths, sharded, tmp_path):
     folders = [sharded(name), tmp_path]
     jobs.fit(job(paths[name]), tmp_path)
-    model = AutoModelForCausalLM.from_pretrained(PretrainedModel(paths[name]).folder, dtype=torch.float32)
+    model = tiny.load_model(PretrainedModel(paths[name]).folder, dtype=torch.float32)
     episodes = engines.ragged(PROBE["vocabulary"], PROBE["longest"]).episodes
     greedy = [engines.greedy(model, episode.prompt, PROBE["completions"]) for episode in episodes[::3]]
     with torch.no_grad():
@@ -68,8 +78,25 @@ def test_logprobs_greedy_completions_and_the_export_are_hugging_faces(name, path
         found = json.loads((folder / "probe.json").read_text())
         torch.testing.assert_close(torch.tensor(found["logprobs"]), want, atol=tolerance, rtol=0)
         assert found["greedy"] == greedy
-        exported, report = AutoModelForCausalLM.from_pretrained(folder / "export", output_loading_info=True)
+        exported, report = tiny.load_model(folder / "export", output_loading_info=True)
         assert not any(report.values())
         assert type(exported).__name__ == exported.config.architectures[0]
         torch.testing.assert_close(exported.state_dict(), model.state_dict(), atol=0, rtol=0)
         shutil.rmtree(folder)
+
+
+def assert_takes_hugging_faces_step(path, folders):
+    model, rows = tiny.load_model(path).eval(), tiny.answered(6)
+    episodes = [Episode.of(encode(x["prompt"]), [*encode(x["completion"]), tiny.EOS]) for x in rows]
+    (-torch.cat([engines.logprobs(model, episode) for episode in episodes]).mean()).backward()
+    for parameter in (x for x in model.parameters() if x.grad is not None):
+        parameter.data -= parameter.grad / (1 + parameter.grad.abs() / 100)
+    for folder in folders:
+        found = tiny.load_model(folder / "export").state_dict()
+        torch.testing.assert_close(found, model.state_dict(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_gradients_are_hugging_faces(name, paths, sharded, tmp_path):
+    jobs.fit(step(paths[name]), tmp_path)
+    assert_takes_hugging_faces_step(paths[name], [tmp_path, sharded(f"{name}_step")])

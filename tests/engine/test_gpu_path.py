@@ -15,12 +15,13 @@ from nemo_rl.types.episode import Episode
 from nemo_rl.types.sampler import Sampling
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3"])
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3", "qwen3_5_text", "gpt_oss"])
 def test_decoding_follows_hugging_faces_model(family, tmp_path, request):
     """Rows finish within a burst, move between slots and are replaced, under graphs of several sizes."""
     prompts = [episode.prompt for episode in engines.ragged(len(tiny.TOKENS), 12, 6, prefix=16).episodes]
     sampling = Sampling(12, eos=frozenset(tiny.ENDS), max_cache_tokens=300)
-    path = tiny.save_model(tmp_path, family, **{"n_layer" if family == "gpt2" else "num_hidden_layers": 2})
+    shape = {name: kinds[:2] for name, kinds in tiny.FAMILIES[family].items() if name == "layer_types"}
+    path = tiny.save_model(tmp_path, family, **shape, **{"n_layer" if family == "gpt2" else "num_hidden_layers": 2})
     plain = engines.generate(engines.build(path), prompts, sampling)
     kernels = request.getfixturevalue("as_on_a_gpu")
     completions, model = (

@@ -118,7 +118,7 @@ def test_a_decoding_steps_attention(rows, length, heads, kv_heads, size, window,
     cache = past.flatten(1, 2)[:, indices.flatten().argsort()]
     addresses = torch.tensor([x.data_ptr() for x in cache])
     step = DecodeStep(cache, *(x.to(device) for x in (addresses, table.int(), slots, positions)), length, [window])
-    found = kernels.on(device).decode_attention(step)(0, *new)
+    found = kernels.on(device).decode_attention(step)(0, *new, None)
     for row, position in enumerate(positions.tolist()):
         past[:, row, position] = torch.stack([new[1][row], new[2][row]])
         assert torch.equal(cache[:, indices[row, position]], past[:, row, position])
@@ -134,12 +134,16 @@ def test_the_norms_of_the_heads_with_rope(heads, queries, size, device):
     x, gains = torch.randn(5, heads + 2, size, device=device)[:, :heads], torch.randn(2, size, device=device)
     angles = torch.randn(5, 1, size // 2, device=device)
     cos, sin = torch.cat([angles.cos()] * 2, 2), torch.cat([-angles.sin(), angles.sin()], 2)
-    normed = (
-        x.double() / (x.double().square().mean(2, True) + 0.1).sqrt() * gains[[0] * queries + [1] * (heads - queries)]
-    )
-    z = torch.complex(*normed.chunk(2, 2)) * (1j * angles.double()).exp()
-    found = kernels.on(device).head_norms_and_rope(x, gains, queries, 0.1, cos, sin)
-    torch.testing.assert_close(found, torch.cat([z.real, z.imag], 2).float())
+
+    def formula(x, gains):
+        normed = x / (x.square().mean(2, True) + 0.1).sqrt() * gains[[0] * queries + [1] * (heads - queries)]
+        z = torch.complex(*normed.chunk(2, 2)) * (1j * angles.double()).exp()
+        return torch.cat([z.real, z.imag], 2)
+
+    def ours(x, gains):
+        return kernels.on(device).head_norms_and_rope(x, list(gains), queries, 0.1, cos, sin)
+
+    assert_same(ours, formula, x.requires_grad_(), gains.requires_grad_())
 
 
 @pytest.mark.parametrize("size", [7, 512, 5003])

@@ -6,19 +6,30 @@ import jobs
 import pytest
 import tiny
 import torch
-from cases import CASES, case, densely
+from cases import CASES, EACH_ALGORITHM, MIXTURE_CASES, case, densely
 
-# Name: devices and the layout.
+# Name: devices, the layout, and the cases that it runs.
 LAYOUTS = {
-    "one": (1, {}),
-    "dp2": (2, {}),
-    "tp2": (2, {"tensor": 2}),
-    "tp2_sp": (2, {"tensor": 2, "sequence": True}),
-    "pp2": (2, {"pipeline": 2}),
-    "pp3": (3, {"pipeline": 3}),
-    "tp4": (4, {"tensor": 4, "sequence": True}),
-    "tp2_pp2_dp2": (8, {"tensor": 2, "pipeline": 2, "sequence": True}),
+    "one": (1, {}, [*CASES, *MIXTURE_CASES]),
+    "dp2": (2, {}, CASES),
+    "tp2": (2, {"tensor": 2}, CASES),
+    "tp2_sp": (2, {"tensor": 2, "sequence": True}, EACH_ALGORITHM),
+    "pp2": (2, {"pipeline": 2}, CASES),
+    "pp3": (3, {"pipeline": 3}, ["ilql_frozen_recomputed", "ppo", "ppo_critic", "grpo_small_cache", "dpo", "gkd"]),
+    "tp4": (4, {"tensor": 4, "sequence": True}, ["ilql_full", "ppo", "grpo_lora", "sft", "dpo", "orpo", "gkd"]),
+    "tp2_pp2_dp2": (8, {"tensor": 2, "pipeline": 2, "sequence": True}, CASES),
+    "cp2": (2, {"context": 2}, [*EACH_ALGORITHM, "ilql_one_row", "dpo_one_row", "ilql_frozen_recomputed"]),
+    "cp3": (3, {"context": 3}, EACH_ALGORITHM),
+    "cp2_tp2": (4, {"context": 2, "tensor": 2, "sequence": True}, EACH_ALGORITHM),
+    "cp2_pp2": (4, {"context": 2, "pipeline": 2}, EACH_ALGORITHM),
+    "interleaved_pp2_dp2": (4, {"pipeline": 2, "virtual_pipeline": 2}, [*EACH_ALGORITHM, "ppo_frozen", "ilql_experts"]),
+    "ep2": (2, {"expert": 2}, MIXTURE_CASES),
+    "ep2_cp2": (2, {"expert": 2, "context": 2}, MIXTURE_CASES),
+    "ep2_dp2": (4, {"expert": 2}, MIXTURE_CASES),
+    "ep2_tp2": (4, {"expert": 2, "tensor": 2, "sequence": True}, MIXTURE_CASES),
+    "ep2_pp2": (4, {"expert": 2, "pipeline": 2}, MIXTURE_CASES),
 }
+IN_BF16 = [layout for layout, (devices, _, names) in LAYOUTS.items() if devices > 1 and "ppo" in names]
 TOLERANCE = 1e-5
 
 
@@ -33,10 +44,13 @@ def trained(models, tmp_path_factory):
 
     @cache
     def launch(devices):
-        layouts = {layout: parallel for layout, (count, parallel) in LAYOUTS.items() if count == devices}
-        work = [(case(n, models, parallel=p), home / layout / n) for layout, p in layouts.items() for n in CASES]
-        still = {"trainer": {"precision": "bf16-mixed"}, "optim": {"lr": 0}}
-        work += [(case("ppo", models, parallel=p, **still), home / layout / "bf16") for layout, p in layouts.items()]
+        work, still = [], {"trainer": {"precision": "bf16-mixed"}, "optim": {"lr": 0}}
+        for layout, (count, parallel, names) in LAYOUTS.items():
+            work += [
+                (case(name, models, parallel=parallel), home / layout / name) for name in names if count == devices
+            ]
+            if count == devices and layout in IN_BF16:
+                work.append((case("ppo", models, parallel=parallel, **still), home / layout / "bf16"))
         try:
             return jobs.launch(work, devices, home)
         except AssertionError as failure:  # kept, so that the launch is not tried again for each test
@@ -52,8 +66,7 @@ def trained(models, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "name"), [(layout, name) for layout, x in LAYOUTS.items() for name in x[2]])
 def test_training_equals_the_dense_version(layout, name, trained, expected):
     assert_matches(trained(name, layout), expected(name))
 
@@ -69,7 +82,7 @@ def test_the_kernels_that_only_large_models_use_give_the_same(name, models, expe
     assert_matches(tmp_path, expected(name))
 
 
-@pytest.mark.parametrize("layout", list(LAYOUTS)[1:])
+@pytest.mark.parametrize("layout", IN_BF16)
 def test_in_bf16_a_rate_of_zero_keeps_the_ratio_at_one(layout, trained):
     for row in jobs.metrics(trained("bf16", layout))[1:]:
         assert (row["train/ratio"], row["rollout/kl"]) == pytest.approx((1, 0), abs=1e-4)

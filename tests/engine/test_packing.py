@@ -21,7 +21,7 @@ SEEDS = range(25)
 def test_each_state_sees_its_own_history_and_nothing_else(seed):
     rng = np.random.default_rng(seed)
     episodes, multiple = random_episodes(rng), int(rng.integers(1, 5))
-    packed, states = packing.pack(episodes, multiple)
+    packed, states, _ = packing.pack(episodes, multiple)
     histories = [episode.tokens[:action].tolist() for episode in episodes for action in episode.actions]
     tokens, positions = packed.tokens, packed.positions
     for state, history in zip(states, histories, strict=True):
@@ -91,7 +91,7 @@ def test_packed_attention_equals_a_softmax_over_each_history(long, seed, window,
     if long:
         monkeypatch.setattr(blocked, "_PAIRS", long / torch.get_num_threads())
         monkeypatch.setattr(blocked, "_QUERIES", 5)
-    packed, _ = packing.pack(random_episodes(np.random.default_rng(seed)))
+    packed, *_ = packing.pack(random_episodes(np.random.default_rng(seed)))
     torch.manual_seed(seed)
     query, key, value = qkv = [torch.randn(packed.length, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     visible = torch.zeros(packed.length, packed.length, dtype=torch.bool)

@@ -107,14 +107,32 @@ CASES = {
         "gpt2",
         {"algorithm": {"beta": 0.0, "student_share": 0.0}, "model": {"num_layers_unfrozen": 2}},
     ),
+    "grpo_hybrid": (_GRPO, "qwen3_5_text", _system(_GRPO) | {"generation": {"max_cache_tokens": 200}}),
+}
+# One for each algorithm, which the rarer layouts run.
+EACH_ALGORITHM = ["ilql_two_q", "ppo", "grpo_system_prompt", "grpo_hybrid", "rloo", "dapo", "dr_grpo", "gspo", "cispo"]
+EACH_ALGORITHM += ["rft", "sft", "reward", "dpo", "ipo_lora", "cpo", "simpo", "orpo", "kto", "gkd"]
+
+MIXTURE_CASES = {
+    "ilql_experts": (_TIED, "qwen3_moe", {"model": {"train_router": True, "recompute": True}}),
+    # PPO makes several updates on its rollouts, and Hugging Face's model chooses its routes afresh in each.
+    "ppo_experts": (
+        _PPO,
+        "glm4_moe",
+        {"model": {"train_router": False, "replay_routes": False, "num_layers_unfrozen": 3}},
+    ),
+    "grpo_hybrid_experts": (_GRPO, "qwen3_5_moe_text", {"model": {"train_router": False}}),
+    "grpo_experts_lora": (_GRPO, "qwen3_moe", {"model": {"lora": "attention_adapter"}}),
+    "dpo_experts_one_row": (_offline("dpo", beta=0.5), "glm4_moe", {"batch": {"size": 1}}),
 }
 
 
 def case(name, models, /, **changes):
-    base, model, differences = CASES[name]
+    base, model, differences = (CASES | MIXTURE_CASES)[name]
     made = merge(merge(base, {"model": {"path": models[model]}}), differences)
     if adapter := made["model"].get("lora"):
         made = merge(made, {"model": {"lora": {"rank": 3, "alpha": 6, "path": models[adapter]}}})
+        made["model"]["lora"] |= {"targets": ["q_proj", "v_proj"]} if adapter == "attention_adapter" else {}
     for group, key in (("algorithm", "teacher"), ("reward", "model")):
         made = merge(made, {group: {key: models[other]}}) if (other := made.get(group, {}).get(key)) else made
     return merge(made, changes)

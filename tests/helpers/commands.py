@@ -8,6 +8,13 @@ from pathlib import Path
 
 import tiny
 
+from nemo_rl.cli.arguments import Arguments
+from nemo_rl.cli.composition import Composition
+
+
+def compose(words):
+    return Composition.of(Arguments.parse(["train", *words])).values()
+
 
 def training(home, model, *overrides):
     """A PPO run of a tiny model, in `home/run`."""

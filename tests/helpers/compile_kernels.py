@@ -38,12 +38,17 @@ for dtype in (torch.bfloat16, torch.float32):
     kernels.glu_backward(kernels.glu(x, ACTIVATIONS["silu"]), x, ACTIVATIONS["silu"])
     heads, angles = torch.empty(rows, 40, 128, dtype=dtype), torch.empty(2, rows, 1, 128, dtype=dtype)
     kernels.rope(heads, *angles)
-    kernels.head_norms_and_rope(heads, heads[0, :2], 32, 1e-6, *angles)
+    gains = [torch.empty(128, dtype=dtype, requires_grad=True) for _ in range(2)]
+    kernels.head_norms_and_rope(heads, gains, 32, 1e-6, *angles).backward(heads)
+    step, channels = DecodeStep((), integers, integers, integers, integers, 0, [None]), (16, 4 * 128)
+    inputs, conv = torch.empty(rows, *channels, dtype=dtype), torch.empty(*channels, 4, dtype=dtype)
+    kernels.decode_delta_net(step, 128)(0, inputs, conv, torch.empty(rows, 16, 2, 2))
     for bias in (None, logits[0].to(dtype)):
         kernels.logit_statistics(logits, bias, 0.7, integers, True)
         kernels.logit_gradient(logits, bias, 0.7, integers, torch.empty(rows, 5), True, dtype)
     for size, longest in ((64, 256), (128, 256), (128, 8192), (256, 8192)):
         table = torch.zeros(rows, longest // BLOCK_TOKENS, dtype=torch.int32)
         qkv = torch.empty(rows, 48, size, dtype=dtype).split([32, 8, 8], 1)
-        kernels.decode_attention(DecodeStep((), integers, table, integers, integers, 0, [None]))(0, *qkv)
+        sinks = torch.empty(32, dtype=dtype) if size == 64 else None
+        kernels.decode_attention(DecodeStep((), integers, table, integers, integers, 0, [None]))(0, *qkv, sinks)
 print(json.dumps(compiled))

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from nemo_rl.data.rows import Row
 from nemo_rl.engine.parallel.topology import start
 from nemo_rl.engine.train.policy import MegatronPolicy
+from nemo_rl.models.layout import Layout
 from nemo_rl.models.optim import OptimSettings
 from nemo_rl.models.pretrained import PretrainedModel
 from nemo_rl.models.settings import ModelSettings
@@ -35,12 +36,12 @@ def context(device="cpu", dtype=torch.float32, max_tokens=4096):
         dist.destroy_process_group()
     if not dist.is_initialized():
         dist.init_process_group(backend, rank=0, world_size=1, store=dist.HashStore())
-    topology, timer = start(1, 1, False, device), Stopwatch(device)
+    topology, timer = start(Layout(), device), Stopwatch(device)
 
     def build_policy(spec):
         return MegatronPolicy(spec, topology, dtype, spec.fastest_choice(device.type, max_tokens), 0, timer)
 
-    return RunContext(0, None, 0, 0, False, device, dtype, 1, 1, topology.world, timer, build_policy)
+    return RunContext(0, None, 0, 0, False, device, dtype, Layout(), topology.world, timer, build_policy)
 
 
 def ranks_in_turn(size):

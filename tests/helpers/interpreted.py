@@ -3,7 +3,7 @@
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_rl.engine.kernels.cuda.fused import TritonKernels
-from nemo_rl.engine.kernels.interface import Kernels
+from nemo_rl.engine.kernels.interface import Kernels, has_grouped_mm
 
 _HOST_READS = {"_local_scalar_dense", "is_nonzero", "nonzero", "masked_select", "equal"}
 
@@ -22,6 +22,9 @@ class InterpretedKernels(TritonKernels):
     upload, download, offloaded = Kernels.upload, Kernels.download, Kernels.offloaded
     kv_cache_bytes, take_peak_bytes = Kernels.kv_cache_bytes, Kernels.take_peak_bytes
     recorded = replays = 0
+
+    def can_record_experts(self, dtype, *widths):
+        return has_grouped_mm(dtype, *widths)
 
     def graph_recorder(self):
         def run_and_record(step):

@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,10 +16,14 @@ import tiny
 import torch
 from pytorch_lightning import Callback, Trainer
 from safetensors.torch import save_file
+from torch.autograd.graph import saved_tensors_hooks
 
 import nemo_rl
 from nemo_rl.algorithms.settings import ALGORITHMS
 from nemo_rl.engine.model.stage import Stage
+from nemo_rl.engine.model.weight_init import WeightInit
+from nemo_rl.engine.parallel.collectives import Group
+from nemo_rl.models import budgets
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.models.tensors import TensorFiles, slice_key
 from nemo_rl.types.sampler import Sampling
@@ -98,7 +102,7 @@ def fit(job, folder, devices=1, callbacks=()):
     )
     try:
         # A report takes longer than the run.
-        with nullcontext() if job.get("report") else patch("nemo_rl.run.supervisor.write_page"):
+        with nullcontext() if job.get("report") else patch("nemo_rl.run.supervisor.write_page"), watching(job, folder):
             trainer.fit(algorithm, data)
     except SystemExit as stop:
         assert job["preempt"] and stop.code == 75
@@ -107,6 +111,39 @@ def fit(job, folder, devices=1, callbacks=()):
     if "probe" in job:
         probe(algorithm, **job["probe"])
     return algorithm
+
+
+@contextmanager
+def watching(job, folder):
+    """Keeps what the job asks for: the tensors that a rank `reads` at its start, or a `trace` of its updates."""
+    found, fill, forward, reduce = [], WeightInit.fill, Stage.forward, Group.start_reduce_scatter
+
+    def traced(stage, micro_batch, chunk):
+        def keep(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        def mark(layer, inputs, output):
+            output.register_hook(lambda _: found.append("the first layer's backward pass"))
+
+        kept, weights = {}, {x.untyped_storage().data_ptr() for x in stage.parameters()}
+        with stage.decoder.layers[0].register_forward_hook(mark), saved_tensors_hooks(keep, lambda x: x):
+            output = forward(stage, micro_batch, chunk)
+        found.append(sum(size for address, size in kept.items() if address not in weights))
+        return output
+
+    with ExitStack() as stack:
+        if job.get("reads"):
+            stack.enter_context(patch.object(WeightInit, "fill", lambda *x: found.append(x[1].name) or fill(*x)))
+        if job.get("trace"):
+            stack.enter_context(patch.object(Stage, "forward", traced))
+            stack.enter_context(
+                patch.object(Group, "start_reduce_scatter", lambda *x: found.append("bucket") or reduce(*x))
+            )
+            stack.enter_context(patch.object(budgets, "BUCKET_ELEMENTS", 5000))
+        yield
+    for name in job.keys() & {"reads", "trace"}:
+        (Path(folder) / f"{name}_{torch.distributed.get_rank()}.json").write_text(json.dumps(found))
 
 
 def count_bytes(algorithm):
@@ -174,11 +211,11 @@ def running_out(room):
     def arm(layer, inputs, output):
         output.register_hook(fail)
 
-    def limited(stage, micro_batch):
+    def limited(stage, micro_batch, chunk):
         kept = len(micro_batch.tokens) * (1 + max(0, len(stage.span) - micro_batch.recomputed_layers))
         short = torch.is_grad_enabled() and step[0] > 1 and stage.topology.world.last and kept > room
         with stage.decoder.layers[2].register_forward_hook(arm) if short else nullcontext():
-            return forward(stage, micro_batch)
+            return forward(stage, micro_batch, chunk)
 
     def counted(algorithm, *arguments):
         step[0] = algorithm.step

@@ -47,6 +47,13 @@ class Sampler:
             for episode, (_, ids, most) in done.items()
         ]
 
+    @property
+    def idle(self):
+        return not self.rows
+
+    def finish(self):
+        assert not self.rows
+
     def release(self, episode):
         assert episode not in self.rows
 

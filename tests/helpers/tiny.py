@@ -8,7 +8,13 @@ import re
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 TOKENS = ["<s>", "<turn>", "</s>", *"abcdefghijklmnopqrstuvwxyz0123456789 \n"]  # 41, an odd count
 EOS = 2
@@ -46,6 +52,73 @@ CONFIGS |= {
     "qwen3": _LLAMA | {"model_type": "qwen3", "head_dim": 8, "num_attention_heads": 9, "num_key_value_heads": 3},
     "stablelm": _LLAMA | {"model_type": "stablelm", "partial_rotary_factor": 0.5, "use_qkv_bias": True},
 }
+
+_MIXTURE = {"num_experts_per_tok": 2, "moe_intermediate_size": 12}
+_KINDS = ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"]
+_GEMMA = _LLAMA | {"model_type": "gemma3_text", "head_dim": 12, "query_pre_attn_scalar": 20, "sliding_window": 5}
+_GEMMA |= {"layer_types": _KINDS, "tie_word_embeddings": True, "pad_token_id": None, "rope_local_base_freq": 50.0}
+_GEMMA |= {"rope_theta": 500.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+_HYBRID = _LLAMA | {"model_type": "qwen3_5_text", "head_dim": 16, "linear_conv_kernel_dim": 3}
+_HYBRID |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
+_HYBRID |= {"rms_norm_eps": 1e-3}  # a random delta net's outputs can be so small that their norm magnifies rounding
+_HYBRID |= {"layer_types": [kind.replace("sliding", "linear") for kind in _KINDS]}
+_HYBRID["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+_HYBRID["rope_parameters"] |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+_HYBRID_MIXTURE = {name: x for name, x in _HYBRID.items() if name != "intermediate_size"} | _MIXTURE
+_HYBRID_MIXTURE |= {"model_type": "qwen3_5_moe_text", "num_experts": 4, "shared_expert_intermediate_size": 16}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16}
+_QWEN_TOWER = _TOWER | {
+    "depth": 1,
+    "num_heads": 2,
+    "out_hidden_size": 32,
+    "patch_size": 2,
+    "num_position_embeddings": 4,
+}
+MIXTURES = {
+    "qwen3_moe": _LLAMA
+    | _MIXTURE
+    | {"model_type": "qwen3_moe", "num_experts": 4, "mlp_only_layers": [1], "head_dim": 8},
+    "mixtral": _LLAMA | {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": 6, "intermediate_size": 12},
+    "glm4_moe": _LLAMA
+    | _MIXTURE
+    | {"model_type": "glm4_moe", "n_routed_experts": 8, "n_group": 2, "topk_group": 1, "routed_scaling_factor": 1.5}
+    | {"head_dim": 8, "use_qk_norm": True, "attention_bias": True, "n_shared_experts": 2},
+    "qwen3_5_moe_text": _HYBRID_MIXTURE,
+    "gpt_oss": _LLAMA
+    | {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 12}
+    | {"head_dim": 8, "sliding_window": 5, "layer_types": _KINDS, "rope_parameters": _YARN | {"truncate": False}},
+}
+MULTIMODAL = {
+    "gemma3": {"model_type": "gemma3", "text_config": _GEMMA, "mm_tokens_per_image": 1}
+    | {"vision_config": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 4, "patch_size": 2}},
+    "qwen3_5": {"model_type": "qwen3_5", "text_config": _HYBRID, "vision_config": _QWEN_TOWER},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe", "text_config": _HYBRID_MIXTURE, "vision_config": _QWEN_TOWER},
+}
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.75}
+_LONGROPE |= {"short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 3.0, 4.0]}
+FAMILIES = CONFIGS | MIXTURES | MULTIMODAL
+FAMILIES |= {
+    "gemma3_text": _GEMMA,
+    "olmo3": _LLAMA
+    | {"model_type": "olmo3", "sliding_window": 5, "layer_types": _KINDS, "pad_token_id": None}
+    | {"rope_scaling": _YARN},
+    "smollm3": _LLAMA | {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None},
+    "phi3": _LLAMA
+    | {"model_type": "phi3", "pad_token_id": None, "sliding_window": 7, "rope_parameters": _LONGROPE}
+    | {"max_position_embeddings": 256, "original_max_position_embeddings": 64},
+    "qwen3_5_text": _HYBRID,
+}
+
+
+def load_model(path, **options):
+    """Hugging Face's model, with its vision tower if it has one."""
+    multimodal = AutoConfig.from_pretrained(path).model_type in MULTIMODAL
+    return (AutoModelForImageTextToText if multimodal else AutoModelForCausalLM).from_pretrained(path, **options)
 
 
 def tokenizer(tokens=TOKENS, merges=()):
@@ -92,9 +165,9 @@ def encoder(template, base=False, date=None):
     return ChatEncoder(tokenizer, frozenset(ends), len(tokenizer), "the model", date)
 
 
-def save_chat_model(folder, template, base=False):
+def save_chat_model(folder, template, base=False, positions=1024):
     tokenizer, ends = chat_tokenizer(template, base)
-    shape = {"vocab_size": len(tokenizer), "num_hidden_layers": 2, "max_position_embeddings": 1024}
+    shape = {"vocab_size": len(tokenizer), "num_hidden_layers": 2, "max_position_embeddings": positions}
     save_model(folder, "llama", **shape, eos_token_id=ends, bos_token_id=tokenizer.bos_token_id)
     tokenizer.save_pretrained(folder)
     return str(folder)
@@ -104,11 +177,12 @@ def save_model(folder, family, heads=0, seed=0, classifier=False, **changes):
     """Every tensor is random, norms and biases too, so that none can be misplaced unseen."""
     torch.manual_seed(seed)
     config = AutoConfig.for_model(
-        **copy.deepcopy(CONFIGS[family]) | changes | ({"num_labels": 1} if classifier else {})
+        **copy.deepcopy(FAMILIES[family]) | changes | ({"num_labels": 1} if classifier else {})
     )
-    model = (AutoModelForSequenceClassification if classifier else AutoModelForCausalLM).from_config(config)
+    language = AutoModelForImageTextToText if family in MULTIMODAL else AutoModelForCausalLM
+    model = (AutoModelForSequenceClassification if classifier else language).from_config(config)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for parameter in [*model.parameters(), *(x for name, x in model.named_buffers() if "correction" in name)]:
             parameter.add_(0.1 * torch.randn_like(parameter))
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
@@ -124,7 +198,7 @@ def save_model(folder, family, heads=0, seed=0, classifier=False, **changes):
     return str(folder)
 
 
-def save_adapter(folder, base, layers=None):
+def save_adapter(folder, base, layers=None, only=None):
     """A LoRA adapter of rank 3 made by PEFT, which changes the model from the start."""
     import peft
 
@@ -134,6 +208,7 @@ def save_adapter(folder, base, layers=None):
     targets = (
         ["c_attn", "c_proj", "c_fc"] if gpt2 else [f"{x}_proj" for x in ("q", "k", "v", "o", "gate", "up", "down")]
     )
+    targets = only or targets
     config = peft.LoraConfig(
         r=3,
         lora_alpha=6,

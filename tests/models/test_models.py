@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from nemo_rl.errors import UserError
-from nemo_rl.models.architecture import stored_shapes
 from nemo_rl.models.pretrained import PretrainedModel
+from nemo_rl.models.table import stored_shapes, weights
 from nemo_rl.models.tensors import TensorFiles, slice_key, write_tensors
 from nemo_rl.models.weight import Weight
 
@@ -69,7 +69,7 @@ def test_the_table_has_exactly_hugging_faces_parameters(name, models):
     theirs = {key: tuple(x.shape) for key, x in AutoModelForCausalLM.from_pretrained(models[name]).named_parameters()}
     if name == "gpt_neox":  # whose files have another name than its modules
         theirs["embed_out.weight"] = theirs.pop("lm_head.weight")
-    assert stored_shapes(PretrainedModel(models[name]).architecture.weights()) == theirs
+    assert stored_shapes(weights(PretrainedModel(models[name]).architecture)) == theirs
 
 
 @pytest.mark.parametrize(

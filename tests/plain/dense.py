@@ -47,6 +47,9 @@ class Model:
             trunk.requires_grad_(False)
             for module in [*layers[len(layers) - unfrozen :], norm]:
                 module.requires_grad_(True)
+        if settings.get("train_router") is False:
+            for name, parameter in self.lm.named_parameters():
+                parameter.requires_grad_(parameter.requires_grad and not name.endswith("mlp.gate.weight"))
         if not (language or self.lm.config.tie_word_embeddings):
             self.lm.lm_head.requires_grad_(False)
         self.heads = {
@@ -124,7 +127,22 @@ def outcome(models, steps, completions):
         f"{who}/weight/{name}": x.detach() for who, m in models.items() for name, x in (m.trained | m.heads).items()
     }
     grads = {f"{who}/{name}": x.grad for who, m in models.items() for name, x in m.trained.items()}
-    return {"steps": steps, "weights": weights, "grads": grads, "outputs": [decode(x) for x in completions]}
+    outputs = [decode(x) for x in completions]
+    return {"steps": steps, "weights": as_stored(weights), "grads": as_stored(grads), "outputs": outputs}
+
+
+def as_stored(tensors):
+    """transformers stacks a layer's experts, which files have one by one. They keep a convolution as a matrix."""
+    stored = {}
+    for name, x in tensors.items():
+        block, _, stacked = name.partition(".experts.")
+        if not stacked:
+            stored[name] = x.squeeze(1) if "conv1d" in name else x
+        parts = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.get(stacked, [])
+        for expert, matrix in enumerate(x if parts else ()):
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                stored[f"{block}.experts.{expert}.{part}.weight"] = rows
+    return stored
 
 
 def new_head(name, width):

@@ -12,6 +12,7 @@ import pytest
 import tiny
 import torch
 from cases import case
+from commands import compose
 from runs import command
 
 from nemo_rl import cli
@@ -19,7 +20,8 @@ from nemo_rl.cli.job import Job
 from nemo_rl.data.store import Lengths
 from nemo_rl.errors import UserError
 from nemo_rl.launch.machine import Machine
-from nemo_rl.planning.memory import Estimate, Layout
+from nemo_rl.models.layout import Layout
+from nemo_rl.planning.memory import Estimate
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 LLAMA_8B = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
@@ -41,7 +43,7 @@ def test_parameters_and_their_state_are_counted_exactly(parallel, models, tmp_pa
     }
     jobs.launch([(job, tmp_path / name) for name, job in work.items()], 2, tmp_path)
     for name, job in work.items():
-        layout = Layout(parallel.get("tensor", 1), parallel.get("pipeline", 1), False)
+        layout = Layout(**parallel)
         machine = Machine("cpu", 2, 1, precisions[name], 1 << 40)
         estimate = Estimate(jobs.make(job), machine, layout, Lengths(1, 2, 1, 2), 1, None)
         ranks = [Counter(json.loads((tmp_path / name / f"bytes_{rank}.json").read_text())) for rank in (0, 1)]
@@ -105,7 +107,7 @@ def test_a_run_that_cannot_fit_is_refused_before_its_weights_are_read(models, mo
 
 def test_auto_splits_a_model_that_one_device_cannot_evaluate(large, monkeypatch):
     monkeypatch.setattr("nemo_rl.launch.machine.memory", lambda kind, devices: 40 << 30)
-    layout = Job(cli.compose([*large, "parallel=auto", "trainer.accelerator=cpu", "trainer.max_steps=0"])).layout
+    layout = Job(compose([*large, "parallel=auto", "trainer.accelerator=cpu", "trainer.max_steps=0"])).layout
     assert layout.tensor * layout.pipeline >= 4
 
 

@@ -15,16 +15,17 @@ from torch.utils._pytree import tree_leaves
 
 from nemo_rl.data.store import Lengths
 from nemo_rl.engine import kernels
+from nemo_rl.launch.devices import DEVICES
 from nemo_rl.launch.machine import GIB, Machine
-from nemo_rl.launch.settings import DEVICE_GIB
 from nemo_rl.models import budgets
 from nemo_rl.planning import layouts
 from nemo_rl.planning.memory import Estimate
+from nemo_rl.planning.speed import step_seconds
 from nemo_rl.settings import merge
 
 JOBS = workloads.TRAINING | {name: replace(work, algorithm="grpo") for name, work in workloads.ROLLOUTS.items()}
 JOBS |= {name: replace(work, lora_rank=16) for name, work in JOBS.items() if "8b" in work.shape}
-H100, SCALE = int(DEVICE_GIB["h100"] * GIB), 16
+H100, SCALE = int(DEVICES["h100"].gib * GIB), 16
 
 
 def job_of(work, path):
@@ -55,6 +56,24 @@ def test_it_is_planned_within_nine_tenths_of_an_h100(name, tmp_path):
             "tokens" in name
             and not replace(plan, chosen=replace(plan.choice, recomputed_layers=recomputed - 1)).has_headroom
         )
+
+
+# Seconds on one H100 with FlashAttention 2: of a whole step, or for the rollouts of their generation.
+MEASURED = {
+    "SFT, 1.7B": 0.94,
+    "SFT, 1.7B, 16,000 tokens": 1.37,
+    "SFT, 1.7B, 32,000 tokens": 2.53,
+    "SFT, 8B, LoRA": 1.39,
+}
+MEASURED |= {"1.7B, short": 1.74, "8B, short": 3.6}
+
+
+@pytest.mark.parametrize("name", MEASURED)
+def test_the_estimated_time_is_within_a_fifth_of_a_measured_one(name, tmp_path):
+    shapes.config(JOBS[name].shape).save_pretrained(tmp_path)
+    device = DEVICES["h100"]._replace(attention=(0.14, 0.22, 0.27))
+    seconds = step_seconds(planned(JOBS[name], tmp_path, Machine("cuda", 1, 1, "bf16-mixed", H100, device)))
+    assert (seconds["generation"] or seconds.total()) == pytest.approx(MEASURED[name], rel=0.2)
 
 
 class Allocated(TorchDispatchMode):

@@ -143,10 +143,18 @@ def test_a_checkpoint_that_cannot_be_read_is_named(damage, message, models, tmp_
         jobs.fit(case("rloo", models), tmp_path)
 
 
+class Killed(BaseException):
+    pass
+
+
+def kill():
+    raise Killed
+
+
 def test_dying_in_the_second_save_resumes_from_the_first(models, unbroken, tmp_path, monkeypatch):
     job, publish = case("ppo", models, **SHUFFLED, run={"keep": 1, "save_every": 2}), storage.publish
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(storage, "publish", lambda path: 1 / 0 if path.name == "step_4" else publish(path))
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(storage, "publish", lambda path, **x: kill() if path.name == "step_4" else publish(path, **x))
         jobs.fit(job, tmp_path)
     assert kept(tmp_path) == [".step_4.partial", "step_2"]
     with (tmp_path / "metrics.jsonl").open("a") as file:

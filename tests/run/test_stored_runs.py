@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 
 import nemo_rl
 from nemo_rl import cli
+from nemo_rl.cli.composition import Composition
 
 RELEASE = Path(__file__).parents[1] / "fixtures/release_0_2_2"
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
@@ -85,9 +86,10 @@ def test_what_a_command_leaves_out_is_the_runs_own(models):
 
 
 def test_a_tasks_changed_preset_does_not_reach_a_stored_run(monkeypatch):
-    job, compose = ["train", "algorithm=ilql", "task=randomwalks", "run.dir=run", "trainer.max_steps=2"], cli.compose
+    job = ["train", "algorithm=ilql", "task=randomwalks", "run.dir=run", "trainer.max_steps=2"]
+    presets = Composition._presets
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="75"):
-        patch.setattr(cli, "compose", lambda overrides: compose(overrides) | {"batch": {"size": 7}})
+        patch.setattr(Composition, "_presets", lambda *x: presets(*x) | {"batch": {"size": 7}})
         cli.main([*job, "trainer.max_time=00:00:00:00"])
     cli.main(job)
     assert [row["train/episodes"] for row in jobs.metrics(Path("run"))[1:]] == [7, 7]

@@ -4,6 +4,7 @@ from collections import deque
 
 from nemo_rl.engine.generate.block_pool import BlockPool, blocks_for
 from nemo_rl.engine.generate.generation import Generation
+from nemo_rl.engine.generate.lockstep import Work, agree
 from nemo_rl.engine.generate.model_runner import ModelRunner, Pending
 from nemo_rl.engine.model.stage import Stage
 from nemo_rl.errors import UserError
@@ -22,7 +23,9 @@ class Scheduler:
     on its seed and the position, so the size of the cache changes no sample.
     """
 
-    def __init__(self, runner: ModelRunner, stage: Stage, blocks: int, prefill_tokens: int, sampling: Sampling) -> None:
+    def __init__(
+        self, runner: ModelRunner, stage: Stage, blocks: int, slots: int, prefill_tokens: int, sampling: Sampling
+    ) -> None:
         self._runner, self._pool, self._capacity = runner, BlockPool(blocks), blocks * BLOCK_TOKENS
         self._prefill_tokens, self._sampling = prefill_tokens, sampling
         self._stages = stage.topology.pipeline.size
@@ -34,8 +37,10 @@ class Scheduler:
         self._running: dict[Generation, None] = {}  # in the order in which they were admitted
         self._parked: dict[int, Generation] = {}  # by episode
         self._queued: deque[tuple[list[Generation], Pending]] = deque()
-        self._free_slots = list(reversed(range(runner.slots)))
-        self.passes = 0
+        self._free_slots = list(range(slots, 0, -1))
+        self._slots, self._experts = slots, stage.topology.expert_hosts
+        self._is_recurrent = bool(stage.architecture.delta_net)
+        self.passes, self.idle = 0, True
 
     @property
     def busy(self) -> bool:
@@ -60,16 +65,35 @@ class Scheduler:
             self._free(row)
 
     def advance(self) -> list[tuple[int, Completion]]:
-        if len(self._queued) < self._depth and (self._prefill() or self._decode()):
-            return []
-        return self._collect()
+        finished = self._collect() if len(self._queued) == self._depth else []
+        if not (finished and self._experts is None) and not self._launch(expects_more=True).passes and self._queued:
+            finished += self._collect()
+        return finished
 
-    def _prefill(self) -> bool:
-        """Queue a pass over the next rows that fit: those that go on from their blocks, or else new ones."""
+    def finish(self) -> None:
+        while self._launch(expects_more=False).expects_more:
+            pass
+
+    def _launch(self, expects_more: bool) -> Work:
+        """Queue the next passes. Gives this replica's own work, and whether any replica expects more."""
         resuming = bool(self._waiting and self._waiting[0].blocks)
+        admitted = self._admitted(resuming)
+        rows, passes = ([], 1) if admitted else self._grown()
+        own = Work(len(rows), passes, bool(admitted), expects_more)
+        agreed = agree(own, self._experts)
+        self.idle = not (agreed.passes or self._queued)
+        if admitted:
+            self._queue(admitted, self._runner.resume(admitted) if resuming else self._runner.prefill(admitted), 1)
+        elif agreed.passes:
+            pending = self._runner.decode(rows, agreed)
+            self._queue(rows, pending, agreed.passes) if rows else pending()
+        return own._replace(expects_more=agreed.expects_more)
+
+    def _admitted(self, resuming: bool) -> list[Generation]:
+        """The next rows that fit in a prefill: those that go on from their blocks, or else new ones."""
         slots = len(self._free_slots) + len(self._parked)
-        if self._running and not resuming and slots < min(self._runner.slots // 8, len(self._waiting)):
-            return False  # too few to be worth a pass
+        if self._running and not resuming and slots < min(self._slots // 8, len(self._waiting)):
+            return []  # too few to be worth a pass
         rows: list[Generation] = []
         prompts, tokens, entries = set[bytes](), 0, []
         while self._waiting and bool(self._waiting[0].blocks) == resuming and len(rows) < budgets.MAX_DECODE_ROWS:
@@ -84,10 +108,8 @@ class Scheduler:
             entries += [(row.slot, *entry) for entry in enumerate(row.blocks[held:], held)]
             rows.append(self._waiting.popleft())
             prompts.add(prompt.tobytes())
-        if rows:
-            self._runner.add_blocks(entries)
-            self._queue(rows, self._runner.resume(rows) if resuming else self._runner.prefill(rows), 1)
-        return bool(rows)
+        self._runner.add_blocks(entries)
+        return rows
 
     def _admit(self, row: Generation) -> bool:
         """Give it a slot and the blocks for its tokens, if those can be had."""
@@ -118,19 +140,19 @@ class Scheduler:
             self._free(row)
         return bool(row)
 
-    def _decode(self) -> bool:
-        """Queue passes over the running rows. False if there are none, or if queued passes may free blocks first."""
+    def _grown(self) -> tuple[list[Generation], int]:
+        """The rows to decode, with blocks for so many passes. None if queued passes may free blocks first."""
         while True:
             if not (rows := self._decodable_rows()):
-                return False
+                return [], 0
             passes = min(self._burst, *(row.tokens_left for row in rows))
-            needs = [blocks_for(row.length + passes - 1) - len(row.blocks) for row in rows]
+            needs = [max(0, blocks_for(row.length + passes - 1) - len(row.blocks)) for row in rows]
             if sum(needs) <= self._pool.free:
                 break
             if self._evict_parked():
                 continue
             if self._queued:
-                return False
+                return [], 0
             if not self._evict_waiting():
                 self._free(newest := self._running.popitem()[0])
                 self._waiting.appendleft(newest)
@@ -140,8 +162,7 @@ class Scheduler:
                 entries.append((row.slot, len(row.blocks), block))
                 row.blocks.append(block)
         self._runner.add_blocks(entries)
-        self._queue(rows, self._runner.decode(rows, passes), passes)
-        return True
+        return rows, passes
 
     def _decodable_rows(self) -> list[Generation]:
         """In a pipeline a row is in one pass at a time, and a pass takes one stage's part of the rows."""
@@ -162,7 +183,11 @@ class Scheduler:
                 row.extend(tokens, logprobs, self._sampling)
                 if row.finish:
                     del self._running[row]
-                    self._parked[row.request.episode] = row
+                    self._runner.keep_routes(row)
+                    if self._is_recurrent and row.overran:  # its state has moved on, and cannot be cut back
+                        self._free(row)
+                    else:
+                        self._parked[row.request.episode] = row
                     finished.append((row.request.episode, row.completion()))
         return finished
 

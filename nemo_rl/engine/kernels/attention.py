@@ -7,11 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-PackedAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Causal attention over the segments of a packed sequence. It takes queries, keys and values."""
+PackedAttention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+"""Causal attention over the segments of a packed sequence. It takes queries, keys, values and any sinks.
 
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""Takes the layer's number on this stage, then queries, keys and values."""
+A sink is a further logit in a head's softmax, which has no value. Keys after the last segment serve only as prefixes.
+"""
+
+Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor | None], Tensor]
+"""Takes the layer's number on this stage, and then the same."""
 
 Windows = Sequence[int | None]  # the sliding window of each layer of the stage
 
@@ -35,7 +38,8 @@ class Segment:
 class DecodeStep(NamedTuple):
     """One new token for each of B rows, whose earlier keys and values are in the paged KV cache."""
 
-    cache: Sequence[Tensor]  # each layer's keys, then its values, as [tokens, KV heads, head size]
+    # Each layer's keys, then its values, as [tokens, KV heads, head size]; or a delta net's two states, by slot.
+    cache: Sequence[Tensor]
     addresses: Tensor  # of those tensors. A CUDA graph reads them from here, so the cache may move between replays.
     block_table: Tensor  # [slots, blocks]
     slots: Tensor  # [B]: each row's line of the block table

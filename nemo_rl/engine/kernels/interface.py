@@ -11,15 +11,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nemo_rl.engine.kernels import sdpa
+from nemo_rl.engine.kernels import delta_rule, sdpa
 from nemo_rl.engine.kernels.activations import Activation
 from nemo_rl.engine.kernels.attention import Attend, DecodeStep, PackedAttention, Segment
+from nemo_rl.engine.kernels.delta_rule import Recur
 from nemo_rl.engine.kernels.race import race, unnormalized_probabilities
 from nemo_rl.models import budgets
 
 Replay = Callable[[], None]
 Recorder = Callable[[Callable[[], None]], Replay]
 """Runs a function once, and returns one that runs the same kernels again on the same memory."""
+
+# Their results are kept when a layer is recomputed, as their cost grows with the square of a row's length.
+ATTENTION_OPERATORS = [
+    getattr(torch.ops.aten, name).default
+    for name in (
+        "_flash_attention_forward",
+        *(
+            f"_scaled_dot_product_{kind}"
+            for kind in ("cudnn_attention", "flash_attention", "efficient_attention", "flash_attention_for_cpu")
+        ),
+    )
+]
 
 
 class Kernels:
@@ -71,6 +84,9 @@ class Kernels:
         """`total += linear(x, weight)`, in one kernel."""
         return total.addmm_(x, weight.T)
 
+    def linear_plus(self, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return torch.addmm(residual, x, weight.T)
+
     def linear_fp32(self, x: Tensor, weight: Tensor) -> Tensor:
         """With an fp32 result. Rounded to bf16, a logit near 100 would be off by up to 0.25."""
         return self.linear(x.float(), weight.float())
@@ -117,20 +133,45 @@ class Kernels:
     def head_norms(self, x: Tensor, gains: Sequence[Tensor], queries: int, eps: float) -> Tensor:
         """RMSNorm of each head of [T, heads, head size]. The first `queries` heads take the first gain."""
         each = torch.cat([gains[0].expand(queries, -1), gains[1].expand(x.shape[1] - queries, -1)])
-        return torch.rms_norm(x, x.shape[2:], None, eps) * each
+        return (torch.rms_norm(x, x.shape[2:], None, eps) * each).to(x.dtype)
 
     def head_norms_and_rope(
         self, x: Tensor, gains: Sequence[Tensor], queries: int, eps: float, cos: Tensor, sin: Tensor
     ) -> Tensor:
-        """For decoding, so with no gradient."""
         return self.rope(self.head_norms(x, gains, queries, eps), cos, sin)
 
-    def attention(self, segments: Sequence[Segment], window: int | None, flash: bool) -> PackedAttention:
+    def attention(
+        self, segments: Sequence[Segment], window: int | None, flash: bool, sinks: bool = False
+    ) -> PackedAttention:
         return sdpa.BucketedAttention(segments, window, self.upload)
 
     def decode_attention(self, step: DecodeStep) -> Attend:
         """Attention for one new token of each row, which also stores its keys and values."""
         return sdpa.decode_attention(step)
+
+    def delta_rule(
+        self, query: Tensor, key: Tensor, value: Tensor, gates: Tensor, lengths: Sequence[int], state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """As `delta_rule.packed` describes it."""
+        return delta_rule.packed(query, key, value, gates, lengths, state, self.upload)
+
+    def decode_delta_net(self, step: DecodeStep, key_size: int) -> Recur:
+        return delta_rule.decode(step)
+
+    def grouped_linear(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        """Each run of rows, up to its end, through its own matrix of [groups, outputs, inputs]. It has a gradient.
+
+        The result for rows after the last end is undefined.
+        """
+        if len(x) and has_grouped_mm(x.dtype, *weights.shape[1:]):
+            return functional.grouped_mm(x.contiguous(), weights.mT, offs=ends)
+        *runs, rest = x.tensor_split(ends.tolist())
+        outputs = [functional.linear(run, weight) for run, weight in zip(runs, weights.unbind(), strict=True)]
+        return torch.cat([*outputs, rest.new_zeros(len(rest), weights.shape[1])])
+
+    def can_record_experts(self, dtype: torch.dtype, *widths: int) -> bool:
+        """Whether `grouped_linear` never waits for the device, so that a graph can hold it."""
+        return False
 
     # Logits
 
@@ -182,6 +223,11 @@ class Kernels:
     def top_p_threshold(self, mass: Tensor, top_p: float) -> Tensor:
         """[B, 1]: the least mass that top-p keeps. `mass` is [B, V], in proportion to probability and at most 1."""
         return sorted_top_p_threshold(mass.sort(descending=True).values, top_p)
+
+
+def has_grouped_mm(dtype: torch.dtype, *widths: int) -> bool:
+    """PyTorch has it from 2.10 on, for rows of a multiple of 16 bytes."""
+    return hasattr(functional, "grouped_mm") and not any(width * dtype.itemsize % 16 for width in widths)
 
 
 def sorted_top_p_threshold(descending: Tensor, top_p: float) -> Tensor:

@@ -36,7 +36,7 @@ class BucketedAttention:
             sizes = _length_bucket(len(segment.tokens)), _length_bucket(segment.num_keys)
             buckets[segment if special(segment) else sizes].append(segment)
         queries, keys = [], []
-        self._kernels: list[PackedAttention] = []
+        self._kernels: list[Callable[..., Tensor]] = []
         origin = np.empty(segments[-1].tokens.stop, np.int64)
         done = 0
         for bucket in buckets.values():
@@ -51,17 +51,30 @@ class BucketedAttention:
         self._queries, self._keys = _Gather(queries, upload), _Gather(keys, upload)
         self._origin = _selection(origin, upload)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
         buckets = zip(self._kernels, self._queries(query), self._keys(key), self._keys(value), strict=True)
-        outputs = [kernel(*qkv) for kernel, *qkv in buckets]
+        outputs = [kernel(*qkv, sinks) for kernel, *qkv in buckets]
         return self._origin(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
 
 
-def _sdpa(segments: int, mask: Tensor | None, *qkv: Tensor) -> Tensor:
-    query, key, value = (x.unflatten(0, (segments, -1)).transpose(1, 2) for x in qkv)
+def _sdpa(
+    segments: int, mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+) -> Tensor:
+    query, key, value = (x.unflatten(0, (segments, -1)).transpose(1, 2) for x in (query, key, value))
+    if sinks is not None:
+        mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril() if mask is None else mask
+        key, value, mask = _with_sinks(key, value, mask, sinks[:, None, None])
     grouped = query.shape[1] != key.shape[1]
     output = scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=grouped)
     return output.transpose(1, 2).flatten(0, 1)
+
+
+def _with_sinks(key: Tensor, value: Tensor, mask: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A further key and value of zeros, to whose score the mask adds the sink."""
+    key, value = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (key, value))
+    bias = torch.where(mask, 0, -torch.inf).to(key.dtype)
+    shape = torch.broadcast_shapes(bias.shape[:-1], sinks.shape[:-1])
+    return key, value, torch.cat([bias.expand(*shape, -1), sinks.to(key.dtype).expand(*shape, 1)], -1)
 
 
 def _length_bucket(length: int) -> int:
@@ -116,9 +129,9 @@ def decode_attention(step: DecodeStep) -> Attend:
     newest = indices[:, -1].contiguous()
     windows = [effective_window(window, step.longest) for window in step.windows]
     masks = {x: ((behind >= 0) & (behind < (x or step.longest)))[:, None, None] for x in set(windows)}
-    rows = max(1, _GATHER_BYTES // (step.longest * step.cache[0][0].nbytes))
 
-    def store_and_attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def store_and_attend(layer: int, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+        rows = max(1, _GATHER_BYTES // (step.longest * key[0].nbytes))
         stored = (
             step.cache[2 * layer].index_copy_(0, newest, key),
             step.cache[2 * layer + 1].index_copy_(0, newest, value),
@@ -131,7 +144,12 @@ def decode_attention(step: DecodeStep) -> Attend:
             keys, values = (
                 x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2) for x in stored
             )
-            outputs.append(scaled_dot_product_attention(queries, keys, values, mask))
+            seen = (
+                (keys, values, mask)
+                if sinks is None
+                else _with_sinks(keys, values, mask, sinks.view(key.shape[1], -1, 1))
+            )
+            outputs.append(scaled_dot_product_attention(queries, *seen))
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1, 2)
 
     return store_and_attend

@@ -15,7 +15,9 @@ from nemo_rl.models.spec import ModelSpec
 @uncompiled()  # from 0.21 on, checking a config imports more layers
 def megatron_config(spec: ModelSpec, topology: Topology, dtype: torch.dtype) -> TransformerConfig:
     a, device = spec.architecture, topology.device
-    layout = [["decoder"] * len(layers) for layers in stage_layers(spec, topology.pipeline.size)]
+    layout = [
+        ["decoder"] * sum(map(len, stage_layers(spec, topology.layout, n))) for n in range(topology.pipeline.size)
+    ]
     layout[0].insert(0, "embedding")
     layout[-1].append("loss")
     config = TransformerConfig(
@@ -23,12 +25,13 @@ def megatron_config(spec: ModelSpec, topology: Topology, dtype: torch.dtype) -> 
         hidden_size=a.hidden,
         num_attention_heads=topology.tensor.size,  # until Megatron has checked it: see below
         kv_channels=a.head_size,
-        ffn_hidden_size=a.ffn,
+        ffn_hidden_size=a.mlp_width(0),
         gated_linear_unit=a.gated,
         activation_func=ACTIVATIONS[a.activation].function,
         add_bias_linear=a.mlp_bias,
         add_qkv_bias=a.qkv_bias,
-        qk_layernorm=bool(a.family.head_norms),
+        qk_layernorm=bool(a.qk_norm),
+        layernorm_zero_centered_gamma=a.norm_offset,
         normalization="RMSNorm" if a.rms_norm else "LayerNorm",
         layernorm_epsilon=a.norm_eps,
         hidden_dropout=0.0,
@@ -44,9 +47,14 @@ def megatron_config(spec: ModelSpec, topology: Topology, dtype: torch.dtype) -> 
         gradient_accumulation_fusion=kernels.on(device).has_extension("fused_weight_gradient_mlp_cuda"),
         calculate_per_token_loss=True,  # so that Megatron scales nothing: a loss divides by the update's own counts
         variable_seq_lengths=True,
-        moe_token_dispatcher_type="alltoall",  # there are no experts, but the default refuses variable lengths
+        moe_token_dispatcher_type="alltoall",  # its experts are not used, but the default refuses variable lengths
         **megatron_on_cpu.config_options(device),
     )
     # Megatron's check refuses head counts that the tensor ranks do not divide, which our attention handles.
     config.num_attention_heads, config.num_query_groups = a.heads, a.kv_heads
+    config.context_parallel_size = topology.context.size
+    if topology.layout.virtual_pipeline > 1:
+        # Between two stages, batched sends mix up the directions, and shapes that vary are not exchanged rightly.
+        config.batch_p2p_comm = config.variable_seq_lengths = False
+        config.microbatch_group_size_per_vp_stage = topology.pipeline.size
     return config

@@ -1,5 +1,6 @@
 """LoRA on a linear that stacks several of Hugging Face's, such as the query, key and value projections."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,10 +22,15 @@ class WithLoRA(nn.Module):
     lora_scale: float | None = None  # None with no adapter
     _decoding_B: Tensor | None = None
 
-    def add_lora(self, down: Weight, up: Weight, scale: float) -> None:
+    def add_lora(self, own: Weight, down: Weight, up: Weight, scale: float) -> None:
+        """`own` is the linear's weight, of whose parts the adapter may cover only some."""
         ranks = self.tp_group.size()
         self.lora_scale = scale
-        self._block_rows = [rows // (ranks if up.split == 0 else 1) for rows, _ in up.shapes().values()]
+        shapes = replace(own, transposed=False).shapes()
+        self._blocks = [
+            (rows // (ranks if up.split == 0 else 1), name.removesuffix("weight") + "lora_B.weight" in up.shapes())
+            for name, (rows, _) in shapes.items()
+        ]
         for name, weight in (("lora_A", down), ("lora_B", up)):
             matrix: Any = nn.Parameter(self.weight.new_empty(weight.local_shape(ranks)))
             # The one of the two that is not sharded meets only this rank's tokens, so Megatron must sum its gradient.
@@ -34,17 +40,20 @@ class WithLoRA(nn.Module):
     def lora_down(self, x: Tensor) -> Tensor:
         return linear(x, self.lora_A)
 
-    def lora_up(self, low_rank: Tensor, output: Tensor) -> Tensor:
-        """`output` with the adapter's term added."""
+    def lora_up(self) -> Tensor:
+        """The scaled matrix from `lora_down`'s result to the linear's outputs: a block for each adapted part."""
         assert self.lora_scale is not None
-        return torch.addmm(output, low_rank, self._block_diagonal_B().T, alpha=self.lora_scale)
-
-    def _block_diagonal_B(self) -> Tensor:
-        return torch.block_diag(*self.lora_B.split(self._block_rows)) if len(self._block_rows) > 1 else self.lora_B
+        scaled = self.lora_B * self.lora_scale
+        if len(self._blocks) == 1:
+            return scaled
+        adapted = iter(scaled.split([rows for rows, is_adapted in self._blocks if is_adapted]))
+        return torch.block_diag(
+            *(next(adapted) if is_adapted else scaled.new_empty(rows, 0) for rows, is_adapted in self._blocks)
+        )
 
     def prepare_decoding(self) -> None:
         """Call it after the adapter has changed. The matrix keeps its address, since CUDA graphs read it."""
-        up = self._block_diagonal_B().detach()
+        up = self.lora_up().detach()
         self._decoding_B = up if self._decoding_B is None else self._decoding_B.copy_(up)
 
     def add_lora_in_place(self, x: Tensor, output: Tensor) -> Tensor:
@@ -52,4 +61,4 @@ class WithLoRA(nn.Module):
         if self.lora_scale is None:
             return output
         assert self._decoding_B is not None
-        return output.addmm_(self.lora_down(x), self._decoding_B.T, alpha=self.lora_scale)
+        return output.addmm_(self.lora_down(x), self._decoding_B.T)

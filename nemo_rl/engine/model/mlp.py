@@ -7,22 +7,23 @@ from torch import Tensor, nn
 
 from nemo_rl.engine import kernels
 from nemo_rl.engine.kernels.activations import ACTIVATIONS, Activation
+from nemo_rl.engine.model.forward_context import ForwardContext
 from nemo_rl.engine.model.linear import ColumnLinear, RowLinear
 from nemo_rl.models.architecture import Architecture
 
 
 class MLP(nn.Module):
-    def __init__(self, config: Any, architecture: Architecture) -> None:
+    def __init__(self, config: Any, architecture: Architecture, width: int) -> None:
         super().__init__()
         a = architecture
         self._gated, self._activation = a.gated, ACTIVATIONS[a.activation]
-        self.up = ColumnLinear.of(config, a.hidden, a.ffn * (1 + a.gated), a.mlp_bias)
-        self.down = RowLinear.of(config, a.ffn, a.hidden, a.mlp_bias)
+        self.up = ColumnLinear.of(config, a.hidden, width * (1 + a.gated), a.mlp_bias)
+        self.down = RowLinear.of(config, width, a.hidden, a.mlp_bias)
 
-    def forward(self, x: Tensor, residual: Tensor, decoding: bool) -> Tensor:
-        inner = self.up(x, decoding)
+    def forward(self, x: Tensor, residual: Tensor | None, context: ForwardContext) -> Tensor:
+        inner = self.up(x, context.decoding)
         inner = glu(inner, self._activation) if self._gated else self._activation.function(inner)
-        return self.down(inner, residual, decoding)
+        return self.down(inner, residual, context.decoding)
 
 
 def glu(x: Tensor, activation: Activation) -> Tensor:

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from nemo_rl.models.adapter import read_adapter
-from nemo_rl.models.architecture import SCORE, stored_shapes
 from nemo_rl.models.parameters import check_stored_heads, followed, head_weights
 from nemo_rl.models.spec import ModelSpec
+from nemo_rl.models.table import SCORE, adapters, stored_shapes
 from nemo_rl.models.weight import TensorSlice
 
 
@@ -20,7 +20,7 @@ class WeightInit:
         pretrained, a = model_spec.pretrained, model_spec.pretrained.architecture
         heads = stored_shapes(head_weights(model_spec.heads, a.hidden, a.vocabulary))
         self._files = [read_adapter(model_spec.model, a, SCORE in heads), pretrained.tensors, pretrained.heads]
-        self._shapes = heads | stored_shapes(a.adapters(model_spec.model.lora.rank or 0, 0))
+        self._shapes = heads | stored_shapes(adapters(a, model_spec.model.lora.rank or 0, 0))
         self._seed = seed
 
     def fill(self, piece: TensorSlice) -> None:

@@ -43,6 +43,30 @@ class Group:
             dist.all_gather(list(every.chunk(self.size)), x.contiguous(), group=self.group)
         return every
 
+    def start_reduce_scatter(self, whole: torch.Tensor) -> Callable[[], Any]:
+        """Sum this rank's part of `whole` over the members, in place. The function waits for that."""
+        own = whole.chunk(self.size)[self.rank]
+        if not whole.is_cpu:
+            return dist.reduce_scatter_tensor(own, whole, group=self.group, async_op=True).wait
+        gloo.reduce_scatter(own, whole, group=self.group)  # at once, as a CPU has no core to spare
+        return lambda: None
+
+    def all_to_all(self, x: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        """Send each member so many rows, and receive so many from each. It has a gradient."""
+        return _AllToAll.apply(x, sent, received, self.group)
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, sent: list[int], received: list[int], group: Any) -> torch.Tensor:
+        ctx.back, output = (received, sent, group), x.new_empty(sum(received), *x.shape[1:])
+        dist.all_to_all_single(output, x.contiguous(), received, sent, group)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return _AllToAll.apply(grad, *ctx.back), None, None, None
+
 
 class HostGroup(Group):
     """A group over gloo, for data in host memory. It is the engine's side of the `Ranks` contract."""
@@ -57,6 +81,14 @@ class HostGroup(Group):
         values = [None] * self.size
         dist.all_gather_object(values, value, group=self.group)
         return values
+
+    def to_first(self, value: Any) -> list[Any]:
+        """Every rank's value on the first rank, and nothing on the others."""
+        if self.size == 1:
+            return [value]
+        values = [None] * self.size if self.first else None
+        dist.gather_object(value, values, self.peer(0), self.group)
+        return values or []
 
     def from_first(self, function: Callable[[], Result]) -> Result:
         """Run `function` on the first rank alone, and give every rank its result."""

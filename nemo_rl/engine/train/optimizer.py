@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from megatron.core import optimizer as megatron_optimizer
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed import finalize_model_grads
 from torch import Tensor
 
 from nemo_rl.engine.model.stage import Stage
+from nemo_rl.engine.train.reduction import DataParallelStage
 from nemo_rl.models.weight import Weight
 from nemo_rl.types.context import Timer
 
@@ -37,16 +38,13 @@ class Optimizer:
 
     def __init__(self, stage: Stage, timer: Timer, before_reduction: Callable[[], None]) -> None:
         self._topology, self._settings, self._kernels = stage.topology, stage.spec.optim, stage.kernels
-        buffers = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
-        self.model = DistributedDataParallel(stage.config, buffers, stage)
+        self.model = DataParallelStage(stage, before_reduction)
 
-        def reduce_gradients(models: list[Any], _tokens: Tensor, **options: Any) -> None:
-            before_reduction()
+        def reduce_gradients(_chunks: list[Any], _tokens: Tensor, **options: Any) -> None:
             with timer("optimizer"):  # given no count of tokens, Megatron scales nothing and does not wait for the GPU
-                finalize_model_grads(models, None, **options)
+                finalize_model_grads([self.model], None, **options)
 
-        # The hooks by which Megatron's schedules reduce the gradients after the last micro-batch.
-        stage.config.no_sync_func, stage.config.finalize_model_grads_func = self.model.no_sync, reduce_gradients
+        stage.config.finalize_model_grads_func = reduce_gradients  # which the schedule calls after its last micro-batch
         self._chain = self._build(stage.dtype)
         self._links = [link for link in self._chain.chained_optimizers if link.optimizer]  # those with parameters
         self.shards = [

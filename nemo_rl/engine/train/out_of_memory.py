@@ -1,7 +1,7 @@
 """Trying an update again with less memory, where the ranks can agree that one of them ran out.
 
-Data-parallel replicas do not communicate until they reduce their gradients, so they can agree just before. A rank that
-shares a model with others cannot: they wait for it in a collective.
+Data-parallel replicas do not communicate until they reduce their gradients, so they can agree just before the first
+bucket. A rank that shares a model with others cannot: they wait for it in a collective.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,10 @@ class _RanOutElsewhere(Exception):
 
 class MemoryGuard:
     def __init__(self, topology: Topology) -> None:
-        self._world, self._can_agree = topology.world, topology.data.size == topology.world.size
+        self._world, self._can_agree = (
+            topology.world,
+            topology.data.size == topology.world.size and topology.expert.size == 1,
+        )
         self._has_agreed = False
 
     def before_reduction(self) -> None:

@@ -3,8 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from nemo_rl.engine.model.stage import Stage
 from nemo_rl.engine.model.weight_init import WeightInit
 from nemo_rl.engine.parallel import megatron_on_cpu
 from nemo_rl.engine.parallel.topology import Topology
-from nemo_rl.engine.train import packing
+from nemo_rl.engine.train import packing, routes
 from nemo_rl.engine.train.optimizer import Optimizer
 from nemo_rl.engine.train.out_of_memory import MemoryGuard, leaner
 from nemo_rl.engine.train.schedule import Schedule, Scheduled
@@ -34,8 +35,16 @@ from nemo_rl.types.sampler import CacheDemand, FinalStates, Sampler, Sampling
 
 class MegatronPolicy:
     def __init__(
-        self, spec: ModelSpec, topology: Topology, dtype: torch.dtype, memory: MemoryChoice, seed: int, timer: Timer
+        self,
+        spec: ModelSpec,
+        topology: Topology,
+        dtype: torch.dtype,
+        memory: MemoryChoice,
+        seed: int,
+        timer: Timer,
+        student: ModelSpec | None = None,
     ) -> None:
+        """A teacher plans its micro-batches as its `student` does."""
         self._topology, self._world, self._timer = topology, topology.world, timer
         self._guard = MemoryGuard(topology)
         init = WeightInit(spec, seed)
@@ -47,10 +56,11 @@ class MegatronPolicy:
             raise UserError("nothing is left to train: raise model.num_layers_unfrozen")
         self.state = State(self.stage, self.optimizer)
         self.state.begin(init.fill)
-        self._schedule = Schedule(self.stage, self.optimizer.model, memory, timer)
         self._decoder = Decoder(self.stage, memory.max_tokens, self.optimizer.gradient_buffers)
+        cost = packing.attention_cost((student or spec).architecture)
+        self._schedule = Schedule(self.stage, self.optimizer.model, memory, timer, cost, self._decoder.routes)
         teacher = spec.teacher_spec
-        self._teacher = MegatronPolicy(teacher, topology, dtype, memory, seed, timer) if teacher else None
+        self._teacher = MegatronPolicy(teacher, topology, dtype, memory, seed, timer, spec) if teacher else None
         copy = self.stage.kernels.offloaded if memory.offload_reference else torch.clone
         self._reference = [copy(shard.values) for shard in self.optimizer.shards] if spec.reference else None
 
@@ -84,7 +94,8 @@ class MegatronPolicy:
         results, first = [], 0
         with self._timer("scoring"), self.optimizer.swapped(self._reference or []) if reference else nullcontext():
             for minibatch in minibatches:
-                outputs = self._schedule.outputs(self._schedule.plan(minibatch)[1])
+                scheduled = self._schedule.plan(minibatch)[1]
+                outputs = self._schedule.outputs(_rerouted(scheduled, replayed=None) if reference else scheduled)
                 results += [([first + row for row in rows], values) for rows, values in outputs]
                 first += len(minibatch)
         own: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
@@ -104,7 +115,11 @@ class MegatronPolicy:
         def forward_and_backward() -> tuple[packing.Plan, dict[str, Tensor]]:
             self.optimizer.zero()
             plan, scheduled = self._schedule.plan(batch)
-            return plan, self._losses(batch, scheduled, loss)
+            if not self.stage.architecture.experts:
+                return plan, self._losses(batch, scheduled, loss)
+            scheduled = _rerouted(scheduled, balancing=self._balancing(scheduled))
+            terms = self._losses(batch, scheduled, loss)
+            return plan, terms | routes.terms(self.stage, routes.totals(self.stage, [x.routing for _, x in scheduled]))
 
         with self._timer("backward"), torch.enable_grad():
             while not (done := self._guard.attempt(forward_and_backward)):
@@ -115,10 +130,19 @@ class MegatronPolicy:
         plan, terms = done
         with self._timer("optimizer"):
             metrics = {"loss": 0.0} | self._sum_over_ranks(terms | {"grad_norm": self.optimizer.squared_norm()})
-            metrics["grad_norm"] = math.sqrt(metrics["grad_norm"])
+            metrics = routes.finished(metrics) | {"grad_norm": math.sqrt(metrics["grad_norm"])}
             if math.isfinite(metrics["loss"] + metrics["grad_norm"]):
                 self.optimizer.step(lr, lr if head_lr is None else head_lr, metrics["grad_norm"])
-        return metrics | packing.metrics(batch.episodes, plan, self._schedule.memory.max_tokens)
+        return metrics | self._schedule.metrics(batch, plan)
+
+    @torch.no_grad()
+    def _balancing(self, scheduled: list[Scheduled]) -> Tensor | None:
+        """The loss is not a sum over tokens, so a first pass counts the loads of the whole update."""
+        if not self.stage.spec.model.balancing_weight:
+            return None
+        counted = [Scheduled(rows, replace(x, hidden_only=True)) for rows, x in _rerouted(scheduled)]
+        self._schedule.outputs(counted)
+        return routes.balancing(self.stage, routes.totals(self.stage, [x.routing for _, x in counted]))
 
     @torch.no_grad()
     def evaluate(self, batch: Batch, loss: Loss) -> dict[str, float]:
@@ -143,7 +167,7 @@ class MegatronPolicy:
         # Episodes start at other offsets, so that the first token of each is not always among them.
         wanted = [(np.arange(e.num_trained) + number) % every == 0 for number, e in enumerate(batch.episodes)]
         sums, upload = [], self.stage.kernels.upload
-        for rows, hidden in self._hidden_states(batch).items():
+        for rows, hidden in self._hidden_states(batch, whole=True).items():
             if not len(indices := np.flatnonzero(np.concatenate([wanted[row] for row in rows]))):
                 continue
             labels = upload(np.concatenate([batch.episodes[row].labels for row in rows])[indices])
@@ -164,8 +188,11 @@ class MegatronPolicy:
             for target, trained in self.stage.heads.targets():
                 target.lerp_(trained.float(), fraction)
 
-    def reusing(self) -> AbstractContextManager[None]:
-        return self._schedule.reusing()
+    @contextmanager
+    def reusing(self) -> Iterator[None]:
+        with self._schedule.reusing():
+            yield
+        self._decoder.routes.clear()  # no checkpoint has them, so no later step may use them
 
     def _losses(self, batch: Batch, scheduled: list[Scheduled], loss: Loss) -> dict[str, Tensor]:
         """This rank's terms of the loss and of its metrics."""
@@ -189,10 +216,15 @@ class MegatronPolicy:
         outputs = {rows: TeacherOutputs(settings, x, teacher.stage.output_weight) for rows, x in hidden.items()}
         return [Scheduled(rows, replace(x, teacher_outputs=outputs.get(tuple(rows)))) for rows, x in scheduled]
 
-    def _hidden_states(self, batch: Batch) -> dict[tuple[int, ...], Tensor]:
-        """On the last stage: the final hidden states of each of this replica's micro-batches, by its rows."""
+    def _hidden_states(self, batch: Batch, whole: bool = False) -> dict[tuple[int, ...], Tensor]:
+        """On the last stage: the final hidden states of each of this replica's micro-batches, by its rows.
+
+        They are this context rank's part, unless `whole`.
+        """
         scheduled = [Scheduled(rows, replace(x, hidden_only=True)) for rows, x in self._schedule.plan(batch)[1]]
-        return {tuple(rows): values["hidden"] for rows, values in self._schedule.outputs(scheduled)}
+        shards = {tuple(rows): x.label_shard for rows, x in scheduled}
+        found = {tuple(rows): values["hidden"] for rows, values in self._schedule.outputs(scheduled)}
+        return {rows: shards[rows].gather(x) for rows, x in found.items()} if whole else found
 
     def _sum_over_ranks(self, terms: dict[str, Tensor]) -> dict[str, float]:
         values = torch.stack([x.float() for x in terms.values()]).tolist() if terms else []
@@ -201,3 +233,11 @@ class MegatronPolicy:
             for name, value in theirs.items():
                 totals[name] += value
         return dict(totals)
+
+
+def _rerouted(scheduled: list[Scheduled], **changes: Any) -> list[Scheduled]:
+    """The same micro-batches, with their routers' statistics empty."""
+    return [
+        Scheduled(rows, replace(x, routing=replace(x.routing, taken={}, statistics={}, **changes)))
+        for rows, x in scheduled
+    ]

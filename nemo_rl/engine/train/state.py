@@ -50,7 +50,7 @@ class State:
             if shard.unique or not writing:
                 for kind, tensor in {"weight": shard.master, **shard.moments}.items():
                     yield from self.slices(shard.weight, tensor, shard.first, f"{kind}/")
-        replicas = self._topology.data
+        replicas = self._topology.copies
         for name, parameter, weight in self._stage.weights():
             if not is_head_state(name):
                 continue

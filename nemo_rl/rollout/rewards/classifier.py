@@ -16,7 +16,9 @@ from nemo_rl.data.encoder import ChatEncoder
 from nemo_rl.data.formats import Conversation
 from nemo_rl.errors import SharedError, UserError
 from nemo_rl.models.families import FAMILIES
-from nemo_rl.models.pretrained import PretrainedModel, hub_error
+from nemo_rl.models.hub import hub_error
+from nemo_rl.models.layout import Layout
+from nemo_rl.models.pretrained import PretrainedModel
 from nemo_rl.models.spec import SCORE_HEAD, ModelSpec
 from nemo_rl.rollout.rewards.arguments import Sample
 from nemo_rl.rollout.rewards.function import Scores
@@ -60,24 +62,20 @@ class Classifier:
             with suppress(UserError):
                 self._pretrained = PretrainedModel(path, key=self._key)
 
-    def model_spec(self, tensor: int, pipeline: int) -> ModelSpec | None:
+    def model_spec(self, layout: Layout) -> ModelSpec | None:
         """None if it cannot be sharded in this way."""
-        pretrained = self._pretrained
-        if (
-            pretrained
-            and pretrained.classifier
-            and pretrained.architecture.fits(tensor)
-            and pipeline <= pretrained.architecture.layers
-        ):
-            return ModelSpec.frozen(pretrained, heads=(SCORE_HEAD,), language=False)
+        if self._pretrained and self._pretrained.classifier:
+            with suppress(UserError):
+                self._pretrained.architecture.check_layout(layout)
+                return ModelSpec.frozen(self._pretrained, heads=(SCORE_HEAD,), language=False)
         return None
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, spread: storage.Spread | None = None) -> str:
         """A hash of its weights' files, wherever they are kept; or on the Hub, its commit."""
         if not Path(self._path).is_dir():
             return str(self._config._commit_hash)
         files = sorted(path for path in Path(self._path).iterdir() if path.suffix in (".safetensors", ".bin"))
-        return hashlib.sha256("".join(map(storage.file_digest, files)).encode()).hexdigest()
+        return hashlib.sha256("".join(storage.file_digests(files, spread)).encode()).hexdigest()
 
     def parameters(self) -> int:
         from transformers import AutoModelForSequenceClassification
@@ -87,7 +85,7 @@ class Classifier:
 
     def load(self, run: RunContext) -> None:
         self._date = run.date
-        if (spec := self.model_spec(run.tensor_parallel, run.pipeline_parallel)) and spec.pretrained.readable:
+        if (spec := self.model_spec(run.layout)) and spec.pretrained.readable:
             self._sharded = run.build_policy(spec)
         else:
             self.load_whole(run.device, run.dtype)

@@ -40,23 +40,23 @@ def _url(text: str) -> str:
 
 class JudgeSettings(Settings):
     fn: NamedFunction | None = None
-    """A function, as `file.py:name`."""
+    """A function that judges pairs of completions, as `file.py:name`."""
     model: Location | None = None
-    """A reward model; or with `judge.url`, the name that the server knows its model by."""
+    """A reward model that judges; or with `judge.url`, the name that the server knows its model by."""
     url: Annotated[str, AfterValidator(_url)] | None = None
-    """An OpenAI-compatible server, such as `http://localhost:8000/v1`."""
+    """The address of an OpenAI-compatible server that judges, such as `http://localhost:8000/v1`."""
     label: str | None = None
-    """As `reward.label`."""
+    """The label of `judge.model` whose probability is a completion's score. By default it is the second of two."""
     criterion: str = "The better reply is the more correct and helpful one."
     """A sentence that tells a chat judge what better means."""
     every: NonNegativeInt | None = None
-    """Steps between win rates. By default `run.eval_every`; 0 for only the first and the last."""
+    """The number of steps between win rates. By default it is `run.eval_every`; 0 is only the first and last."""
     timeout: PositiveFloat = 120
-    """Seconds for one call of a function, of silence from a server, or of waiting when a server asks for that."""
+    """The seconds that one call of a judge's function may take, or that its server may be silent or ask to wait."""
     retries: NonNegativeInt = 3
     """How many times to retry a request after a timeout or a 429 or 5xx response."""
     concurrency: PositiveInt = 4
-    """Requests under way at once."""
+    """The most requests to a judge's server that are under way at once."""
     max_tokens: PositiveInt | None = None
     """The most tokens in a chat judge's answer, reasoning included. By default the server decides."""
 

@@ -22,17 +22,17 @@ from nemo_rl.types.ranks import Ranks, owned_ranges
 
 class RewardSettings(Settings):
     fn: Annotated[tuple[NamedFunction, ...], BeforeValidator(listed)] = ()
-    """`file.py:name` or `module:name`, or a list."""
+    """The reward function, as `file.py:name` or `module:name`, or a list of them."""
     model: Annotated[tuple[Location, ...], BeforeValidator(listed)] = ()
-    """A sequence classifier, or a list."""
+    """A sequence classifier that scores completions, as a Hub id or a folder, or a list of them."""
     weights: Annotated[tuple[float, ...], BeforeValidator(listed)] = ()
-    """One for each function, then each model. By default all 1."""
+    """The weight of each reward function, and then of each reward model, in their sum. By default all are 1."""
     label: str | None = None
-    """The label whose probability is the score. By default the second of two."""
+    """The label of a reward model whose probability is the score. By default it is the second of two."""
     metric_fn: NamedFunction | None = None
-    """A function for evaluation alone."""
+    """A function, as `file.py:name`, whose results are logged at evaluations and never trained on."""
     timeout: PositiveFloat = 600
-    """Seconds for one call of a function."""
+    """The seconds that one call of a reward function may take before the run stops."""
 
     @model_validator(mode="after")
     def _one_weight_each(self) -> Self:

@@ -29,6 +29,9 @@ class CpuKernels(Kernels):
     def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         return total.add_(self.linear(x, weight))
 
+    def linear_plus(self, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return self.linear(x, weight).add_(residual)
+
     def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         if left.dtype == torch.float32 and onednn.suits(total):
             onednn.add_matmul(total, left, right)
@@ -45,9 +48,11 @@ class CpuKernels(Kernels):
         """In parts, since one long sum in fp32 is off by whole percents here."""
         return super().squared_norm([part for tensor in tensors for part in tensor.split(1 << 15)])
 
-    def attention(self, segments: Sequence[Segment], window: int | None, flash: bool) -> PackedAttention:
+    def attention(
+        self, segments: Sequence[Segment], window: int | None, flash: bool, sinks: bool = False
+    ) -> PackedAttention:
         def for_long(segment: Segment) -> PackedAttention | None:
-            suits = blocked.suits(segment) and not effective_window(window, segment.num_keys)
+            suits = blocked.suits(segment) and not (sinks or effective_window(window, segment.num_keys))
             return blocked.attention if suits else None
 
         return sdpa.BucketedAttention(segments, window, self.upload, for_long)

@@ -24,8 +24,9 @@ def suits(segment: Segment) -> bool:
     return min(len(segment.tokens), _QUERIES) * segment.num_keys >= _PAIRS * torch.get_num_threads()
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
     """[Q, heads, D], from that and two of [K, KV heads, D]. The arithmetic is in fp32."""
+    assert sinks is None
     return _Attention.apply(query.float(), key.float(), value.float()).to(query.dtype)
 
 

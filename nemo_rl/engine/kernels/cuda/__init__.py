@@ -1,17 +1,18 @@
 """The back end for any NVIDIA GPU. `fused` adds Triton kernels for those from Ampere on."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.attention
 from torch import Tensor
 
 from nemo_rl.engine.kernels.attention import PackedAttention, Segment
 from nemo_rl.engine.kernels.cuda.flash import FlashAttention
-from nemo_rl.engine.kernels.interface import Kernels
+from nemo_rl.engine.kernels.interface import Kernels, has_grouped_mm
 from nemo_rl.models import budgets
 
 
@@ -83,5 +84,31 @@ class CudaKernels(Kernels):
 
         return fused_layer_norm_affine(x, weight, bias, tuple(weight.shape), eps)
 
-    def attention(self, segments: Sequence[Segment], window: int | None, flash: bool) -> PackedAttention:
-        return FlashAttention(segments, window, self.upload) if flash else super().attention(segments, window, flash)
+    @cached_property
+    def _generation(self) -> int:
+        """9 for Hopper, and 10 for Blackwell."""
+        return torch.cuda.get_device_capability(self.device)[0]
+
+    @cached_property
+    def _has_newer_flash(self) -> bool:
+        """Has PyTorch call FlashAttention 3 or 4 in the place of its own, if one is installed that suits the GPU."""
+        activate = getattr(torch.nn.attention, "activate_flash_attention_impl", None)
+        for name, module, generations in (
+            ("FA3", "flash_attn_interface", (9,)),
+            ("FA4", "flash_attn.cute.interface", (9, 10)),
+        ):
+            if activate and self._generation in generations and _imports(module):
+                activate(name)
+                return True
+        return False
+
+    def attention(
+        self, segments: Sequence[Segment], window: int | None, flash: bool, sinks: bool = False
+    ) -> PackedAttention:
+        if not flash:
+            return super().attention(segments, window, flash)
+        cudnn = not self._has_newer_flash and self._generation >= 9 and not sinks
+        return FlashAttention(segments, window, self.upload, cudnn)
+
+    def can_record_experts(self, dtype: torch.dtype, *widths: int) -> bool:
+        return self._generation in (9, 10) and dtype == torch.bfloat16 and has_grouped_mm(dtype, *widths)

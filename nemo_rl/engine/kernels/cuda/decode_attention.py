@@ -17,7 +17,9 @@ _TILE_BYTES = 8192  # of keys that are read at once
 _WARPS, _STAGES = 4, 3
 
 
-def attend(step: DecodeStep, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def attend(
+    step: DecodeStep, layer: int, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None
+) -> Tensor:
     """The rows of a group have the same blocks for their prompt, and so read it mostly from the GPU's own cache."""
     (rows, heads, size), kv_heads, longest = query.shape, key.shape[1], step.block_table.shape[1] * BLOCK_TOKENS
     window = min(step.windows[layer] or longest, longest)
@@ -27,7 +29,7 @@ def attend(step: DecodeStep, layer: int, query: Tensor, key: Tensor, value: Tens
     group, wide = (max(16, triton.next_power_of_2(x)) for x in (heads // kv_heads, size))
     tile = min(128, max(64, _TILE_BYTES // wide) // query.itemsize)
     _attend[kv_heads, rows, parts](
-        *(query, key, value, step.addresses[2 * layer :], step.block_table, step.slots, step.positions, partial),
+        *(query, key, value, sinks, step.addresses[2 * layer :], step.block_table, step.slots, step.positions, partial),
         *(*query.stride()[:2], *key.stride()[:2], *value.stride()[:2], step.block_table.stride(0), window),
         *(heads, kv_heads, size, parts, group, wide, tile, BLOCK_TOKENS),
         num_warps=_WARPS,
@@ -43,6 +45,7 @@ def _attend(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
+    sinks: tl.tensor,
     addresses: tl.tensor,
     table: tl.tensor,
     slots: tl.tensor,
@@ -87,6 +90,11 @@ def _attend(
     peak = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale
     mass = tl.zeros_like(peak) + (part == 0).to(tl.float32)
     total = mass[:, None] * v.to(tl.float32)
+    if sinks is not None:
+        sink = tl.sum(tl.load(sinks + head, real, 0.0).to(tl.float32), 1)
+        top = tl.maximum(peak, sink)
+        total *= tl.exp(peak - top)[:, None]
+        mass, peak = mass * (tl.exp(peak - top) + tl.exp(sink - top)), top
     for start in range(tl.maximum(0, position + 1 - window) + part * tile, position, parts * tile):
         places = start + tl.arange(0, tile)
         past = places < position

@@ -1,44 +1,155 @@
-"""FlashAttention over a packed sequence."""
+"""Attention over a packed sequence by FlashAttention, and over its long rows by cuDNN where that is faster.
+
+Segments that share a prefix attend to their own tokens in one call, and together to the prefix in another. The two are
+merged by their log-normalizers, so the prefix's keys are not copied for each segment. A sink joins the same merge.
+"""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import embedding_bag, pad, scaled_dot_product_attention
 
 from nemo_rl.engine.kernels.attention import Segment
 
+LONG_ROW = 4096  # tokens, from which cuDNN's lead pays for a call of its own and for padding
+
+_Upload = Callable[..., Tensor]
+
 
 class FlashAttention:
-    """PyTorch's build of FlashAttention, whose public wrapper has other arguments in each release.
+    def __init__(self, segments: Sequence[Segment], window: int | None, upload: _Upload, cudnn: bool = False) -> None:
+        def is_long(segment: Segment) -> bool:
+            return cudnn and not (window or len(segment.prefix)) and len(segment.tokens) >= LONG_ROW
 
-    With more keys than queries its causal mask aligns with the last key.
+        self._runs: list[_Run | None] = []  # of neighbouring segments, or None for one long row
+        self._sizes: list[int] = []
+        for long, members in groupby(segments, is_long):
+            for run in [[segment] for segment in members] if long else [list(members)]:
+                self._runs.append(None if long else _Run(run, window, upload))
+                self._sizes.append(run[-1].tokens.stop - run[0].tokens.start)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+        parts = zip(self._runs, *(self._split(x) for x in (query, key, value)), strict=True)
+        outputs = [run(q, k, v, key, value, sinks) if run else _by_cudnn(q, k, v) for run, q, k, v in parts]
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _split(self, x: Tensor) -> Sequence[Tensor]:
+        x = x if len(x) == sum(self._sizes) else x[: sum(self._sizes)]
+        return x.split(self._sizes) if len(self._sizes) > 1 else [x]
+
+
+def _by_cudnn(*qkv: Tensor) -> Tensor:
+    """cuDNN builds a kernel for each length, so rows are padded to one of 16 lengths in each doubling."""
+    length = len(qkv[0])
+    padding = -length % (1 << max(0, length.bit_length() - 5))
+    query, key, value = ((pad(x, (0, 0, 0, 0, 0, padding)) if padding else x)[None].transpose(1, 2) for x in qkv)
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        output = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+    return output[0].transpose(0, 1)[:length]
+
+
+class _Call:
+    """One call of PyTorch's FlashAttention, whose public wrapper has other arguments in each release.
+
+    With more keys than queries its causal mask aligns with the last key. Its log-normalizers are [heads, T].
     """
 
-    def __init__(self, segments: Sequence[Segment], window: int | None, upload: Callable[..., Tensor]) -> None:
+    def __init__(self, queries: list[int], keys: list[int], causal: bool, window: int | None, upload: _Upload) -> None:
+        starts = (upload(np.cumsum([0, *sizes]), np.int32) for sizes in (queries, keys))
+        self._arguments = (*starts, max(queries), max(keys), 0.0, causal)
         self._window = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-        queries = [len(segment.tokens) for segment in segments]
-        keys = [segment.num_keys for segment in segments]
-        self._starts = (
-            upload(np.cumsum([0, *queries]), np.int32),
-            upload(np.cumsum([0, *keys]), np.int32),
-        )
-        self._longest = max(queries), max(keys)
-        self._keys = None if keys == queries else _Repeats(np.concatenate([s.keys for s in segments]), upload)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if self._keys is not None:
-            key, value = self._keys(key), self._keys(value)
-        forward = torch.ops.aten._flash_attention_forward
-        return forward(query, key, value, *self._starts, *self._longest, 0.0, True, False, **self._window)[0]
+    def forward(self, *qkv: Tensor) -> tuple[Tensor, ...]:
+        """The output, its log-normalizers, and two tensors for `backward`."""
+        return torch.ops.aten._flash_attention_forward(*qkv, *self._arguments, False, **self._window)[:4]
+
+    def backward(self, *tensors: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Given the merged output and log-normalizers, it gives this call's part of the merged gradients."""
+        return torch.ops.aten._flash_attention_backward(*tensors, *self._arguments, *state, **self._window)
+
+
+class _Run:
+    def __init__(self, segments: Sequence[Segment], window: int | None, upload: _Upload) -> None:
+        queries = keys = [len(segment.tokens) for segment in segments]
+        prefixed = [segment for segment in segments if len(segment.prefix)]
+        self._own_keys = self._prefix_keys = None
+        if prefixed and window:  # each segment has a copy of no more of its prefix than the window reaches
+            seen = [segment.keys[-(len(segment.tokens) + window - 1) :] for segment in segments]
+            self._own_keys, keys = _Repeats(np.concatenate(seen), upload), list(map(len, seen))
+        elif prefixed:
+            groups = [list(group) for _, group in groupby(prefixed, lambda segment: segment.prefix.tobytes())]
+            self._prefix_keys = _Repeats(np.concatenate([group[0].prefix for group in groups]), upload)
+            rows = np.concatenate([np.arange(s.tokens.start, s.tokens.stop) for s in prefixed])
+            self.rows = upload(rows - segments[0].tokens.start)
+            sizes = [sum(len(segment.tokens) for segment in group) for group in groups]
+            self.prefix = _Call(sizes, [len(group[0].prefix) for group in groups], False, None, upload)
+        self.own = _Call(queries, keys, True, window, upload)
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        """`keys` and `values` are those of the whole packed sequence."""
+        if self._own_keys:
+            key, value = self._own_keys(keys), self._own_keys(values)
+        prefix = (self._prefix_keys(keys), self._prefix_keys(values)) if self._prefix_keys else (None, None)
+        return _Merged.apply(self, query, key, value, *prefix, sinks)
+
+
+class _Merged(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        run: _Run,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        keys: Tensor | None,
+        values: Any,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        output, own, *ctx.own_state = run.own.forward(query, key, value)
+        total = own if sinks is None else torch.logaddexp(own, sinks.float()[:, None])
+        if keys is not None:
+            other, theirs, *ctx.prefix_state = run.prefix.forward(query[run.rows], keys, values)
+            merged = torch.logaddexp(total[:, run.rows], theirs)
+            total = total.index_copy(1, run.rows, merged)
+        if total is not own:
+            output = output * (own - total).exp().T[:, :, None]
+            if keys is not None:
+                output.index_add_(0, run.rows, other * (theirs - merged).exp().T[:, :, None])
+            output = output.to(query.dtype)
+        ctx.run = run
+        ctx.save_for_backward(query, key, value, keys, values, sinks, output, total)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (query, key, value, keys, values, sinks, output, total), run, grad = (
+            ctx.saved_tensors,
+            ctx.run,
+            grad.contiguous(),
+        )
+        for_query, *for_own = run.own.backward(grad, query, key, value, output, total, state=ctx.own_state)
+        for_prefix, for_sinks = [None, None], None
+        if keys is not None:
+            tensors = grad[run.rows], query[run.rows], keys, values, output[run.rows], total[:, run.rows].contiguous()
+            more, *for_prefix = run.prefix.backward(*tensors, state=ctx.prefix_state)
+            for_query.index_add_(0, run.rows, more)
+        if sinks is not None:
+            shares = (sinks.float()[:, None] - total).exp()
+            for_sinks = -(shares * (grad.float() * output).sum(2).T).sum(1).to(sinks.dtype)
+        return None, for_query, *for_own, *for_prefix, for_sinks
 
 
 class _Repeats:
-    """Takes every row of a tensor once or more. Indexing would sort the rows again in each backward pass."""
+    """Takes rows of a tensor, some more than once. Indexing would sort the rows again in each backward pass."""
 
-    def __init__(self, index: np.ndarray, upload: Callable[..., Tensor]) -> None:
+    def __init__(self, index: np.ndarray, upload: _Upload) -> None:
         counts = np.bincount(index)
         self.index, self.order = upload([index, np.argsort(index, kind="stable")])
         self.starts = upload(np.cumsum(counts) - counts)
@@ -50,10 +161,10 @@ class _Repeats:
 class _Repeat(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, repeats: _Repeats) -> Tensor:
-        ctx.repeats = repeats
-        return x.flatten(1).index_select(0, repeats.index).unflatten(1, x.shape[1:])
+        ctx.repeats, ctx.rows = repeats, len(x)
+        return x.index_select(0, repeats.index)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         sums = embedding_bag(ctx.repeats.order, grad.flatten(1), ctx.repeats.starts, mode="sum")
-        return sums.unflatten(1, grad.shape[1:]), None
+        return pad(sums, (0, 0, 0, ctx.rows - len(sums))).unflatten(1, grad.shape[1:]), None

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nemo_rl.engine.kernels.activations import ACTIVATIONS, Activation
 from nemo_rl.engine.kernels.attention import Attend, DecodeStep
-from nemo_rl.engine.kernels.cuda import CudaKernels, decode_attention, pointwise
+from nemo_rl.engine.kernels.cuda import CudaKernels, decode_attention, delta_step, pointwise
 from nemo_rl.engine.kernels.cuda import logits as fused_logits
 from nemo_rl.engine.kernels.cuda import sampling as fused_sampling
 from nemo_rl.engine.kernels.cuda import top_p as fused_top_p
 from nemo_rl.engine.kernels.cuda.graphs import GraphRecorder
+from nemo_rl.engine.kernels.delta_rule import Recur
 from nemo_rl.engine.kernels.interface import Recorder
 
 _SILU = ACTIVATIONS["silu"]
@@ -31,10 +33,34 @@ class TritonKernels(CudaKernels):
     def head_norms_and_rope(
         self, x: Tensor, gains: Sequence[Tensor], queries: int, eps: float, cos: Tensor, sin: Tensor
     ) -> Tensor:
-        return pointwise.rope(x, cos, sin, norm=(*gains, queries, eps))
+        return pointwise.NormedRoPE.apply(x, *gains, queries, eps, cos, sin)
 
     def decode_attention(self, step: DecodeStep) -> Attend:
         return lambda layer, *qkv: decode_attention.attend(step, layer, *qkv)
+
+    def delta_rule(
+        self, query: Tensor, key: Tensor, value: Tensor, gates: Tensor, lengths: Sequence[int], state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if query.dtype == torch.float32:  # which fla-core's kernels would round
+            return super().delta_rule(query, key, value, gates, lengths, state)
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+        starts, (g, beta) = np.cumsum([0, *lengths]), gates.unbind(2)
+        output, final = chunk_gated_delta_rule(
+            *(
+                x.contiguous()[None]
+                for x in (query, key, value.flatten(1, 2), g.flatten(1), beta.flatten(1).to(key.dtype))
+            ),
+            initial_state=state.flatten(1, 2),
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+            cu_seqlens=self.upload(starts),
+            cu_seqlens_cpu=torch.from_numpy(starts),
+        )
+        return output.view(value.shape), final.view(state.shape)
+
+    def decode_delta_net(self, step: DecodeStep, key_size: int) -> Recur:
+        return lambda layer, x, conv, gates: delta_step.recur(step, layer, x, conv, gates, key_size)
 
     def graph_recorder(self) -> Recorder:
         """Only our attention kernel follows the KV cache to a new address, so only this back end has graphs."""
