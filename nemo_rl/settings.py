@@ -80,10 +80,13 @@ class Settings(BaseModel):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A key that was given without its group, or in another, comes first."""
+    """A near miss comes first, and then a key that was given without its group or in another."""
     choices = list(choices)
     same_name = [key for key in choices if key.endswith(f".{word.rpartition('.')[2]}")]
-    return f"Did you mean {difflib.get_close_matches(word, same_name or choices, 1, 0)[0]}?"
+    nearest = difflib.get_close_matches(word, choices, 1, 0.9) or difflib.get_close_matches(
+        word, same_name or choices, 1, 0
+    )
+    return f"Did you mean {nearest[0]}?"
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

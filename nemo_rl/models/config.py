@@ -44,12 +44,9 @@ def describe(fields: Mapping[str, Any]) -> Architecture:
         raise UserError(f"model_type {kind!r} is not supported; these are: {', '.join(FAMILIES)}")
     family = FAMILIES[kind]
     fixed = {**_FIXED, **family.fixed}
-    if (
-        method := (fields.get("quantization_config") or {"quant_method": "fp8"}).get("quant_method")
-    ) not in _QUANTIZATIONS:
-        raise UserError(
-            f"its quantization_config is for {method}. Only {' and '.join(_QUANTIZATIONS)} weights can be read."
-        )
+    if (quantization := fields.get("quantization_config")) and quantization.get("quant_method") not in _QUANTIZATIONS:
+        method = quantization.get("quant_method") or "an unnamed method"
+        raise UserError(f"its quantization_config is for {method}. Only fp8 and mxfp4 weights can be read.")
     own = fields.get("text_config") or {} if family.multimodal else fields
     for name, value in own.items():
         if name in fixed and value != fixed[name]:

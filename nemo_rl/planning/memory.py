@@ -204,7 +204,7 @@ class Estimate:
 
         def kept(layer: int) -> float:
             inputs, outputs = a.mixer_widths(layer)
-            mixer = (5 if a.is_recurrent(layer) else 2) * (inputs + outputs * a.is_recurrent(layer))
+            mixer = (5 if a.is_recurrent(layer) else 2) * (inputs + outputs)
             sent = (2 * a.experts.per_token + 2) * a.hidden if a.experts and a.has_experts(layer) else 0
             divided = mixer + (2 + a.gated) * a.mlp_width(layer)
             return 2 * len(a.family.norms) * stream + tokens * (divided / layout.tensor + sent) + copied
@@ -216,9 +216,8 @@ class Estimate:
             ahead = math.ceil((2 * ahead - 1 + (chunks - 1) * layout.pipeline) / chunks)
         largest = max(map(kept, self.layers(spec, stage)))
         total = self.itemsize * (min(ahead, self.micro_batches) * held + (1 + bool(recomputed)) * largest)
-        if (
-            a.experts and layers and not spec.model.lora.rank
-        ):  # a grouped matmul's weight gradient, before it is added up
+        if a.experts and layers and not spec.model.lora.rank:
+            # A grouped matmul's weight gradient, before it is added up.
             total += self.itemsize * 2 * a.experts.count * a.experts.width * a.hidden / (layout.tensor * layout.expert)
         if stage == layout.pipeline - 1:
             logits = 4 * vocabulary_shard_size(a.vocabulary, layout.tensor) * tokens * trained / row

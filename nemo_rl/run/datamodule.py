@@ -216,8 +216,11 @@ class DataModule(LightningDataModule):
     def epoch(self) -> Iterator[list[Row]]:
         """The rest of the current epoch."""
         assert self.trainer
-        done = self.trainer.global_step
-        return map(self.batch, range(done + 1, (done // self.steps_per_epoch + 1) * self.steps_per_epoch + 1))
+        done, length = (
+            self.trainer.global_step,
+            self.steps_per_epoch,
+        )  # which is 0 for an evaluation with no training rows
+        return map(self.batch, range(done + 1, done + 1 + (length and length - done % length)))
 
     def batch(self, step: int) -> list[Row]:
         """The rows of a step depend only on the seed and its number."""

@@ -33,7 +33,7 @@ def names(group):
 def test_every_algorithm_parses_with_every_task(algorithm, task):
     teacher = ["algorithm.teacher=other"] * (algorithm == "gkd")
     kind, config = parse(compose([f"algorithm={algorithm}", f"task={task}", *teacher]))
-    assert (kind.__name__.lower(), config.task) == (algorithm, task)
+    assert (kind.__name__.lower(), config.task) == (algorithm.replace("_", ""), task)
 
 
 @pytest.mark.parametrize("layout", names("parallel"))
@@ -65,7 +65,7 @@ def test_a_plus_changes_nothing_and_overrides_beat_presets():
         ("optim=3", "optim is a group"),
         ("batch.size=many", "batch.size='many'"),
         ("parallel=tp2pp2", "tp2_pp2"),
-        ("algorithm=dqn", "grpo, ilql"),
+        ("algorithm=dqn", "gspo, ilql"),
         ("parallel=tp2_pp2 trainer.devices=6", "multiple of 4 devices, but trainer.devices=6"),
         (
             "parallel.tensor=5 trainer.devices=5",

@@ -98,7 +98,7 @@ def test_the_balancing_loss_is_that_of_the_real_tokens_of_the_whole_update(layou
     gates = {name: module for name, module in model.named_modules() if name.endswith("mlp.gate")}
     for name, gate in gates.items():
         gate.register_forward_hook(lambda _, __, out, name=name: logits.setdefault(name, []).append(out[0][:-1]))
-    episodes = [Episode.of(encode(x["prompt"]), [*encode(x["completion"]), tiny.EOS]) for x in tiny.answered(3)]
+    episodes = [Episode.of(encode(x["prompt"]), [*encode(x["completion"]), tiny.EOS]) for x in tiny.answered()[:3]]
     likelihood, balancing = torch.cat([engines.logprobs(model, episode) for episode in episodes]).mean(), 0
     for chances in (torch.cat(rows).softmax(1) for rows in logits.values()):
         loads = torch.bincount(chances.topk(2).indices.flatten(), minlength=4) / len(chances)
@@ -106,7 +106,9 @@ def test_the_balancing_loss_is_that_of_the_real_tokens_of_the_whole_update(layou
     (balancing - likelihood).backward()
     row, grads = jobs.metrics(on_four / layout)[-1], jobs.gradients(on_four / layout)
     assert row["experts/balancing_loss"] == pytest.approx(balancing.item(), abs=1e-5)
-    assert row["train/grad_norm"] == pytest.approx(torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9), rel=1e-5)
+    assert row["train/grad_norm"] == pytest.approx(
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9).item(), rel=1e-5
+    )
     for name, gate in gates.items():
         torch.testing.assert_close(grads[f"policy/{name}.weight"], gate.weight.grad, atol=1e-5, rtol=0)
 

@@ -10,18 +10,21 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from cases import CASES, case, densely
+from cases import CASES, MIXTURE_CASES, case, densely
+from dense import as_stored
 from lightning_fabric.plugins.environments.lightning import find_free_network_port
 from test_layouts import LAYOUTS, assert_matches
 from transformers import AutoModelForCausalLM
 
+from nemo_rl.types.batch import Batch
 from nemo_rl.types.episode import Episode
 from nemo_rl.types.sampler import Sampling
 
 pytestmark = pytest.mark.gpu
 BF16 = {"accelerator": "cuda", "precision": "bf16-mixed"}
 KERNELS = [(family, "flash") for family in tiny.CONFIGS] + [(family, "sdpa") for family in ("gpt2", "llama", "qwen2")]
-PREFIXES = {"mistral": 150, "qwen3": 150}
+KERNELS += [(family, "flash") for family in ("gemma3_text", "olmo3", "qwen3_moe", "gpt_oss", "qwen3_5_text")]
+PREFIXES = dict.fromkeys(["mistral", "qwen3", "gpt_oss", "qwen3_5_text"], 150)
 
 
 @pytest.fixture(scope="module")
@@ -35,28 +38,36 @@ def wide(tmp_path_factory):
         "qwen2": sizes | {"sliding_window": 37, "max_window_layers": 1},
         "qwen3": sizes | {"head_dim": 64},
     }
-    return {x: tiny.save_model(home / x, x, **own.get(x, sizes), **shared) for x in tiny.CONFIGS}
+    two_kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 100, "head_dim": 64}
+    own |= {"gemma3_text": sizes | two_kinds, "olmo3": sizes | two_kinds}
+    own["gpt_oss"] = sizes | two_kinds | {"intermediate_size": 64}
+    own["qwen3_moe"] = sizes | {"head_dim": 64, "moe_intermediate_size": 64}
+    own["qwen3_5_text"] = sizes | {"layer_types": ["linear_attention", "full_attention"]}
+    own["qwen3_5_text"] |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    return {x: tiny.save_model(home / x, x, **own.get(x, sizes), **shared) for x in {name for name, _ in KERNELS}}
 
 
 def peers(path):
     return [AutoModelForCausalLM.from_pretrained(path, dtype=x).cuda() for x in (torch.float32, torch.bfloat16)]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES | MIXTURE_CASES)
 def test_fp32_training_equals_the_dense_version(name, models, tmp_path):
     jobs.fit(case(name, models, trainer={"accelerator": "cuda"}), tmp_path)
     assert_matches(tmp_path, densely(case(name, models)))
 
 
-@pytest.mark.parametrize("layout", ["dp2", "tp2_sp", "pp3", "tp2_pp2_dp2"])
+@pytest.mark.parametrize("layout", ["dp2", "tp2_sp", "pp3", "tp2_pp2_dp2", "cp2_tp2", "interleaved_pp2_dp2", "ep2_dp2"])
 def test_layouts_over_nccl_equal_the_dense_version(layout, models, tmp_path):
     """One GPU is enough: each rank poses as a node of its own, so NCCL joins them through local sockets."""
-    (ranks, parallel), names = LAYOUTS[layout], ["ilql", "ilql_full", "ppo_lora_top", "grpo_small_cache"]
+    ranks, parallel, _ = LAYOUTS[layout]
+    names = list(MIXTURE_CASES) if "expert" in parallel else ["ilql", "ilql_full", "ppo_lora_top", "grpo_small_cache"]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port()), "OMP_NUM_THREADS": "1"}
     shared |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     nodes = [shared | {"NODE_RANK": str(rank), "NCCL_HOSTID": f"node{rank}"} for rank in range(ranks)]
     work = [(case(name, models, parallel=parallel, trainer={"accelerator": "cuda"}), tmp_path / name) for name in names]
-    work.append((case("ppo", models, parallel=parallel, trainer=BF16, optim={"lr": 0}), tmp_path / "bf16"))
+    ppo = "ppo_experts" if "expert" in parallel else "ppo"
+    work.append((case(ppo, models, parallel=parallel, trainer=BF16, optim={"lr": 0}), tmp_path / "bf16"))
     jobs.launch(work, 1, tmp_path, nodes)
     for name in names:
         assert_matches(tmp_path / name, densely(case(name, models)))
@@ -64,7 +75,7 @@ def test_layouts_over_nccl_equal_the_dense_version(layout, models, tmp_path):
         assert (row["train/ratio"], row["rollout/kl"]) == pytest.approx((1, 0), abs=1e-4)
 
 
-@pytest.mark.parametrize(("family", "attention"), KERNELS)
+@pytest.mark.parametrize(("family", "attention"), [pair for pair in KERNELS if pair[0] != "gpt_oss"])
 def test_bf16_logprobs_and_gradients_are_as_close_as_hugging_faces(family, attention, wide):
     policy = engines.build(wide[family], "cuda", torch.bfloat16, 1500, {"attention": attention})
     batch, results = engines.ragged(5003, longest=300, prefix=PREFIXES.get(family, 0)), []
@@ -72,7 +83,7 @@ def test_bf16_logprobs_and_gradients_are_as_close_as_hugging_faces(family, atten
         logprobs = torch.cat([engines.logprobs(model, episode) for episode in batch.episodes])
         logprobs.mean().backward()
         results.append({"logprobs": logprobs.detach()} | {n: p.grad.float().cpu() for n, p in model.named_parameters()})
-    exact, rounded = results
+    exact, rounded = map(as_stored, results)
     ours = {name: torch.zeros_like(x) for name, x in exact.items()}
     ours["logprobs"] = policy.score([batch])["logprobs"][batch.mask]
     norm = policy.update(batch, lambda part, output: (part.token_mean(output["logprobs"]), {}), lr=0)["grad_norm"]
@@ -109,6 +120,16 @@ def test_fp32_greedy_decoding_gives_hugging_faces_tokens(family, wide):
     assert [completion.tokens.tolist() for completion in completions] == [
         engines.greedy(model, prompt, 20) for prompt in prompts
     ]
+
+
+def test_a_long_row_beside_short_ones_is_as_close_as_hugging_faces(tmp_path):
+    """From Hopper on, it goes through cuDNN."""
+    path = tiny.save_model(tmp_path, "llama", hidden_size=256, num_hidden_layers=2, max_position_embeddings=8192)
+    episodes = [Episode.of([3], np.random.default_rng(0).integers(3, 41, length)) for length in (9, 5000, 70)]
+    with torch.no_grad():
+        want, theirs = (torch.cat([engines.logprobs(model, e) for e in episodes]) for model in peers(path))
+    scored = engines.build(path, "cuda", torch.bfloat16, 8192).score([Batch.of(episodes)])
+    assert (scored["logprobs"][scored.mask] - want).norm() <= 1.5 * (theirs - want).norm()
 
 
 def test_decoding_again_and_again_holds_no_more_memory(wide):

@@ -119,6 +119,9 @@ def watching(job, folder):
     found, fill, forward, reduce = [], WeightInit.fill, Stage.forward, Group.start_reduce_scatter
 
     def traced(stage, micro_batch, chunk):
+        if not torch.is_grad_enabled():
+            return forward(stage, micro_batch, chunk)
+
         def keep(tensor):
             kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor

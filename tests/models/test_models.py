@@ -107,7 +107,7 @@ def test_each_understood_field_has_its_effect(family, changes, tmp_path):
         ("gpt2", {"model_type": "mamba"}, "model_type 'mamba'"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True"),
         ("gpt2", {"activation_function": "quick_gelu"}, "quick_gelu"),
-        ("llama", {"quantization_config": {"bits": 4}}, "'quantization_config' is not understood"),
+        ("llama", {"quantization_config": {"quant_method": "awq", "bits": 4}}, "quantization_config is for awq"),
         ("llama", {"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "'proportional'"),
         ("mistral", {"layer_types": ["full_attention"] * 5}, "'layer_types' is not understood"),
         ("stablelm", {"qk_layernorm": True}, "qk_layernorm=True"),

@@ -21,7 +21,9 @@ from nemo_rl.rollout.backlog import Backlog, choose
 from nemo_rl.rollout.experience import make_experience
 from nemo_rl.rollout.loop import RolloutLoop
 from nemo_rl.rollout.trajectory import RolloutGroup
+from nemo_rl.tasks import lookup as task
 from nemo_rl.tasks.lookup import TASK, Boxes
+from nemo_rl.tasks.small_model import make_model
 from nemo_rl.types.episode import Episode
 from nemo_rl.types.sampler import CacheDemand, Sampling
 
@@ -195,6 +197,23 @@ def test_layouts_agree_and_resume_each_other(lookup, models, tmp_path):
         torch.testing.assert_close(
             *(jobs.saved(x, 3, "/weight/") for x in (folder, tmp_path / name)), atol=1e-5, rtol=0
         )
+
+
+def test_a_hybrid_mixture_goes_on_after_its_tools_and_its_layouts_agree(lookup, tmp_path):
+    ids = {name: x for name, x in tiny.load_model(lookup["model"]).config.to_dict().items() if name in tiny.SHARED}
+    config = tiny.FAMILIES["qwen3_5_moe_text"] | ids | {"num_hidden_layers": 2}
+    config["layer_types"] = ["linear_attention", "full_attention"]
+    path = make_model(tmp_path / "model", config, task._tokenizer, 0, task._guesses(), 120)
+    job, watch = lookup | {"model": path, "rollout": lookup["rollout"] | {"max_staleness": 1}}, Watch()
+    jobs.fit(job, tmp_path / "one", callbacks=[watch])
+    assert jobs.metrics(tmp_path / "one")[1]["rollout/tool_calls"] > 0
+    for episode in watch.steps[0]:
+        want = engines.logprobs(tiny.load_model(path), episode).tolist()
+        assert episode.sampler_logprobs.tolist() == pytest.approx(want, abs=1e-5)
+    jobs.launch([(job | {"parallel": {"expert": 2}}, tmp_path / "two")], 2, tmp_path)
+    assert jobs.results(tmp_path / "two") == [
+        pytest.approx(x, abs=1e-5, rel=1e-5) for x in jobs.results(tmp_path / "one")
+    ]
 
 
 def test_an_environment_that_answers_differently_after_a_resume_begins_again(lookup, tmp_path, monkeypatch, capsys):

@@ -43,9 +43,14 @@ def fetch(
         ranks.all_to_all(stage.kernels.upload(flat.view(np.uint8), np.uint8), *sizes).cpu().numpy().view(np.int16)
     )
     rows = [row for own in incoming for row in own]
-    return dict(
-        zip(rows, np.split(received, np.cumsum([episodes[row].packed_length for row in rows], dtype=int)), strict=False)
-    )
+    ends = np.cumsum([episodes[row].packed_length for row in rows], dtype=int)
+    found = dict(zip(rows, np.split(received, ends), strict=False))
+    # A prompt's tokens may be shared with an episode that has no routes. If they were replayed, that episode's result
+    # would depend on whether the two are packed together.
+    if any(holder.get(row, -1) < 0 for row, episode in enumerate(episodes) if not episode.skipped):
+        for row, taken in found.items():
+            taken[: len(episodes[row].prompt)] = -1
+    return found
 
 
 def routing_of(stage: Stage, packed: Packed, routes: Sequence[np.ndarray | None]) -> Routing:
