@@ -157,9 +157,8 @@ class _Export:
         self._checkpoint, self._find_base, self.remark = checkpoint, find_base, ""
         self._spread, self._merges = spread, options.merged
         described = checkpoint.folder / MODEL_FOLDER
-        self._pretrained = (
-            PretrainedModel(str(described)) if described.exists() else self._base
-        )  # of the config and tokenizer
+        # It gives the config and the tokenizer.
+        self._pretrained = PretrainedModel(str(described)) if described.exists() else self._base
         self._family = self._pretrained.architecture.family
         self._names = {name.removeprefix(WEIGHTS) for name in checkpoint.tensors.shapes if name.startswith(WEIGHTS)}
         self._classifier = SCORE in self._names
@@ -280,7 +279,10 @@ class _Export:
         tokenizer = copy.deepcopy(self._pretrained.tokenizer)
         if self._classifier:
             ids = (tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id, *range(len(tokenizer))[::-1])
-            tokenizer.pad_token_id = next(token for token in ids if token not in {None, *self._pretrained.eos_ids})
+            embedded = range(self._pretrained.architecture.vocabulary)
+            tokenizer.pad_token_id = next(
+                x for x in ids if x not in {None, *self._pretrained.eos_ids} and x in embedded
+            )
         return tokenizer
 
     def _config(self, tokenizer: Any) -> dict[str, Any]:

@@ -68,11 +68,11 @@ def test_discounted_sums_equal_a_loop(seed):
 
 
 @pytest.mark.parametrize("lora", [0, 2])
-@pytest.mark.parametrize("family", [*tiny.CONFIGS, "llama_tied"])
+@pytest.mark.parametrize("family", [*tiny.CONFIGS, "llama_tied", "gemma3", "qwen3_5_moe", "gpt_oss"])
 def test_the_export_is_the_steered_policy_in_plain_transformers(family, lora, models):
     job = case("ilql", models, model={"path": models[family], "lora": {"rank": lora}}, algorithm={"beta": "auto"})
     algorithm = jobs.fit(job, "run")
-    model, report = AutoModelForCausalLM.from_pretrained("run/export", output_loading_info=True)
+    model, report = tiny.load_model("run/export", output_loading_info=True)
     assert not any(report.values())
     close(served_logprobs(model), want := steered_logprobs(algorithm))
     unsteered = served_logprobs("run/export", lambda model: Steering(model, "run/export", beta=0))

@@ -68,6 +68,14 @@ def test_buckets_are_reduced_before_the_backward_pass_ends_with_the_same_result(
     torch.testing.assert_close(jobs.saved(on_four / "buckets", 3), jobs.saved(tmp_path, 3), atol=1e-5, rtol=0)
 
 
+def test_an_export_that_several_ranks_wrote_has_the_checkpoints_weights(on_four):
+    assert len(list(on_four.glob("buckets/export/model-*.safetensors"))) >= 4
+    exported = {
+        f"policy/weight/{name}": x for name, x in tiny.load_model(on_four / "buckets/export").named_parameters()
+    }
+    torch.testing.assert_close(exported, jobs.saved(on_four / "buckets", 3, "/weight/"), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["ppo", "ilql_two_q"])
 def test_a_run_resumes_across_context_and_interleaved_layouts(name, models, on_four, tmp_path):
     for folder in (on_four / name, tmp_path):

@@ -144,6 +144,7 @@ def watching(job, folder):
                 patch.object(Group, "start_reduce_scatter", lambda *x: found.append("bucket") or reduce(*x))
             )
             stack.enter_context(patch.object(budgets, "BUCKET_ELEMENTS", 5000))
+            stack.enter_context(patch.object(budgets, "FILE_BYTES", 50_000))  # so that several ranks write the export
         yield
     for name in job.keys() & {"reads", "trace"}:
         (Path(folder) / f"{name}_{torch.distributed.get_rank()}.json").write_text(json.dumps(found))

@@ -1,7 +1,8 @@
 """python tests/helpers/soak.py [RUNS]
 
 Breaks each of many two-rank runs twice: by SIGKILL at a random moment or during a save, a reward that raises, a disk
-that fills, or a damaged file. Each must end with the weights and the metrics of an unbroken run.
+that fills, or a damaged file. Each must end with the weights and the metrics of an unbroken run. Half
+of them have rollouts that span steps.
 """
 
 import os
@@ -43,10 +44,10 @@ def interrupt(command, folder, log, fault, rng):
         file.write_bytes(rng.choice([data[: len(data) // 2], data[:-8192].ljust(len(data), b"\0")]))
 
 
-def soak(home, plans):
+def soak(home, plans, *overrides):
     """Each plan lists the faults of one run."""
     rng, model, log = random.Random(0), tiny.save_model(home / "model", "gpt2"), home / "whole.log"
-    job = commands.training(home, model, f"trainer.max_steps={STEPS}", "run.save_every=2")
+    job = commands.training(home, model, f"trainer.max_steps={STEPS}", "run.save_every=2", *overrides)
     assert commands.start([*job, f"run.dir={home}/whole"], log).wait() == 0, log.read_text()
     for number, faults in enumerate(plans):
         folder, log = home / f"run_{number}", home / f"run_{number}.log"
@@ -62,8 +63,9 @@ def soak(home, plans):
 if __name__ == "__main__":
     choose = random.Random(1)
     runs = [[FAULTS[n % len(FAULTS)], choose.choice(FAULTS)] for n in range(int(sys.argv[1]) if sys.argv[1:] else 20)]
-    with tempfile.TemporaryDirectory() as scratch:
-        soak(Path(scratch), runs)
+    for staleness, half in ((2, runs[1::2]), (0, runs[::2])):
+        with tempfile.TemporaryDirectory() as scratch:
+            soak(Path(scratch), half, f"rollout.max_staleness={staleness}")
     print(
         f"{len(runs)} of {len(runs)} runs equal the unbroken one, after {dict(Counter(x for run in runs for x in run))}"
     )

@@ -9,6 +9,7 @@ from nemo_rl.data.encoder import ChatEncoder
 from nemo_rl.data.rows import Reader
 from nemo_rl.data.settings import DataSettings
 from nemo_rl.data.text import numbered
+from nemo_rl.errors import UserError
 from nemo_rl.models.pretrained import PretrainedModel
 from nemo_rl.types.batch import Batch
 from nemo_rl.types.sampler import Sampling
@@ -21,6 +22,13 @@ PAIRS = [
     ("def add(a, b):\n", "    return a + b  # naïve, but 正しい"),
     ("I", " think so"),
 ]
+
+
+def test_a_revision_chooses_the_snapshot():
+    commit = PretrainedModel(GPT2).folder.name
+    assert PretrainedModel(GPT2, revision="main").folder.name == commit
+    with pytest.raises(UserError, match="the Hub did not give it"):
+        PretrainedModel(GPT2, revision="no-such-branch")
 
 
 def episodes(path, records):
