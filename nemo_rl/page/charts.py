@@ -21,6 +21,7 @@ _FIRST = ["eval/reward", "rollout/reward", "eval/win_rate", "rollout/kl", "train
 _LAST = ["train/grad_norm", "train/lr", "batch/fill", "time/step"]
 # Every run logs these counts. Any other metric of training is its algorithm's own.
 _COUNTS = {f"train/{name}" for name in ("episodes", "tokens", "tokens_per_second", "updates", "skipped")}
+_FAULTS = ("/unscored", "/cut_share", "/staleness", "/tool_failures", "/tool_results_cut")  # drawn if they ever occur
 _INTERVAL, _BASELINE = ("eval/win_rate_low", "eval/win_rate_high"), "eval/baseline_length"
 _UNDRAWN = {*_INTERVAL, _BASELINE, "eval/length_max", "eval/unscored", "rollout/length_max"}
 _STYLE = {
@@ -49,13 +50,20 @@ def draw_charts(runs: Sequence[RunResults]) -> tuple[list[Chart], list[str]]:
     import matplotlib.style
 
     logged = sorted({metric for run in runs for metric in run.curves})
-    own = [metric for split in ("eval/", "rollout/", "train/") for metric in logged if metric.startswith(split)]
+    own = [
+        metric for split in ("eval/", "rollout/", "train/", "experts/") for metric in logged if metric.startswith(split)
+    ]
     own = [metric for metric in own if metric not in {*_UNDRAWN, *_COUNTS, *_LAST}]
+    own = [metric for metric in own if not (metric.endswith(_FAULTS) and _is_always_zero(metric, runs))]
     wanted = _distinct([metric for metric in dict.fromkeys(_FIRST + own + _LAST) if metric in logged], runs)
     shown = [metric for metric in wanted if metric not in _LAST][: MAX_CHARTS - len(set(wanted) & set(_LAST))]
     shown += [metric for metric in wanted if metric in _LAST]
     with matplotlib.style.context(["default", _STYLE]):  # whatever the user's own matplotlibrc says
         return [_chart(metric, runs) for metric in shown], [metric for metric in logged if metric not in shown]
+
+
+def _is_always_zero(metric: str, runs: Sequence[RunResults]) -> bool:
+    return not any(run.curves[metric][1].any() for run in runs if metric in run.curves)
 
 
 def _distinct(metrics: Sequence[str], runs: Sequence[RunResults]) -> list[str]:
