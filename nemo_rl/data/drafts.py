@@ -63,7 +63,7 @@ class Drafter:
     answers: Answers | None = None
     lenient: bool = False
     settings: DataSettings = field(default_factory=DataSettings)
-    interaction: Interaction | None = None
+    interaction: Interaction | None = field(default=None, kw_only=True)
 
     def renamed(self, record: Any) -> Values:
         if isinstance(record, str | list):

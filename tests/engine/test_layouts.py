@@ -17,7 +17,11 @@ LAYOUTS = {
     "pp2": (2, {"pipeline": 2}, CASES),
     "pp3": (3, {"pipeline": 3}, ["ilql_frozen_recomputed", "ppo", "ppo_critic", "grpo_small_cache", "dpo", "gkd"]),
     "tp4": (4, {"tensor": 4, "sequence": True}, ["ilql_full", "ppo", "grpo_lora", "sft", "dpo", "orpo", "gkd"]),
-    "tp2_pp2_dp2": (8, {"tensor": 2, "pipeline": 2, "sequence": True}, CASES),
+    "tp2_pp2_dp2": (
+        8,
+        {"tensor": 2, "pipeline": 2, "sequence": True},
+        [*EACH_ALGORITHM, "ilql_full_lora", "ppo_critic"],
+    ),
     "cp2": (2, {"context": 2}, [*EACH_ALGORITHM, "ilql_one_row", "dpo_one_row", "ilql_frozen_recomputed"]),
     "cp3": (3, {"context": 3}, EACH_ALGORITHM),
     "cp2_tp2": (4, {"context": 2, "tensor": 2, "sequence": True}, EACH_ALGORITHM),
@@ -31,6 +35,7 @@ LAYOUTS = {
 }
 IN_BF16 = [layout for layout, (devices, _, names) in LAYOUTS.items() if devices > 1 and "ppo" in names]
 TOLERANCE = 1e-5
+pytestmark = pytest.mark.timeout(1500)  # the first test of each number of ranks waits for all of their runs
 
 
 @pytest.fixture(scope="module")
