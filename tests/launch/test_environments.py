@@ -83,10 +83,8 @@ def test_a_config_field_that_transformers_ignores_is_ignored(family, models, tmp
 
 
 def test_all_fields_that_would_change_the_model_are_named_at_once(models, tmp_path):
-    with pytest.raises(UserError, match="'is_causal' and 'quantization_config' is not understood"):
-        PretrainedModel(
-            with_fields(models["llama"], tmp_path, {"is_causal": False, "quantization_config": {"bits": 4}})
-        )
+    with pytest.raises(UserError, match="'is_causal' and 'attention_chunk_size' is not understood"):
+        PretrainedModel(with_fields(models["llama"], tmp_path, {"is_causal": False, "attention_chunk_size": 4}))
 
 
 def test_the_versions_of_transformers_that_lose_spaces_are_excluded():
