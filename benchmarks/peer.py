@@ -113,6 +113,8 @@ def _arguments(job: Job, run: Path, steps: int) -> dict[str, Any]:
         "save_strategy": "no",
         "report_to": "none",
     }
+    if work.shape.startswith("experts"):  # as we have no balancing loss by default
+        shared["router_aux_loss_coef"] = 0.0
     if work.algorithm != "orpo":
         shared["pad_to_multiple_of"] = None  # by default 128, so that shapes recur; here every step has the same
     if work.algorithm == "grpo":  # the rewards are standardised already; TRL would divide by the sample deviation
