@@ -43,8 +43,8 @@ def utilization(algorithm: Algorithm, metrics: Mapping[str, float], device: Devi
         return {}
     flops = sum(sum(needed_flops(spec, *algorithm.work)) for spec in algorithm.model_specs().values())
     rate = flops * algorithm.passes[0] / seconds / algorithm.run.ranks.size / 1e12
-    rated = device and algorithm.run.dtype.itemsize == 2
-    return {"train/tflop_per_second": rate} | ({"train/mfu": rate / device.tflops} if device and rated else {})
+    mfu = {"train/mfu": rate / device.tflops} if device and algorithm.run.dtype.itemsize == 2 else {}
+    return {"train/tflop_per_second": rate} | mfu
 
 
 def step_seconds(job: Estimate) -> Counter[str]:
