@@ -109,6 +109,7 @@ def test_each_understood_field_has_its_effect(family, changes, tmp_path):
         ("gpt2", {"activation_function": "quick_gelu"}, "quick_gelu"),
         ("llama", {"quantization_config": {"quant_method": "awq", "bits": 4}}, "quantization_config is for awq"),
         ("llama", {"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "'proportional'"),
+        ("olmo3", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "which layers"),
         ("mistral", {"layer_types": ["full_attention"] * 5}, "'layer_types' is not understood"),
         ("stablelm", {"qk_layernorm": True}, "qk_layernorm=True"),
         ("llama", {"num_hidden_layers": 4}, "has the tensor model.layers.4"),

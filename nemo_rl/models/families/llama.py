@@ -1,4 +1,4 @@
-"""Llama, the models that use its `model_type`, such as SmolLM2, and its near kin: Mistral, Mixtral and SmolLM3."""
+"""Llama, with the models that use its `model_type`, such as SmolLM2; and Mistral, Mixtral and SmolLM3."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,6 +14,8 @@ FIELDS |= {"hidden_act", "attention_dropout"}
 def like_llama(config: Any, family: Family, partial_rotary: bool = False, **differences: Any) -> Architecture:
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kinds = [kind for kind in getattr(config, "layer_types", None) or () if kind in config.rope_parameters]
+    if kinds:
+        _check_shared_rope(config.rope_parameters)
     by_kind = {kind: rotary.Rotary.of(config, head_size, partial_rotary, kind) for kind in set(kinds)}
     ropes = [by_kind[kind] for kind in kinds] or [rotary.Rotary.of(config, head_size, partial_rotary)]
     shape = {
@@ -33,6 +35,16 @@ def like_llama(config: Any, family: Family, partial_rotary: bool = False, **diff
         "tied": config.tie_word_embeddings,
     }
     return Architecture(family, rotary=ropes[0], **shape | differences)
+
+
+def _check_shared_rope(rope: dict[str, Any]) -> None:
+    """Early releases of transformers 5 saved OLMo 3 with one RoPE for all layers. Later ones ignore it."""
+    shared = {name: value for name, value in rope.items() if not isinstance(value, dict | None)}
+    if any(rope.get("full_attention", shared).get(name) != value for name, value in shared.items()):
+        raise UserError(
+            "its rope_parameters do not say which layers they are for, so transformers would ignore them. "
+            'In its config.json, move them into "rope_parameters": {"full_attention": {...}}.'
+        )
 
 
 def windows(config: Any) -> tuple[int | None, ...]:
