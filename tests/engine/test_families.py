@@ -19,6 +19,7 @@ from nemo_rl.types.episode import Episode
 TINY = [*tiny.FAMILIES, "llama_tied", "nemo"]
 REAL = ["EleutherAI/pythia-70m", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 NAMES = [*TINY, *(pytest.param(name, marks=pytest.mark.hub) for name in REAL)]
+MIXTURES, OVER_EXPERTS = ["qwen3_moe", "mixtral", "gpt_oss", "qwen3_5_moe_text"], {"tensor": 2, "expert": 2}
 # Rows of up to 56 tokens, against windows of 5 and 6 and scalings that start from 16 positions.
 PROBE = {"vocabulary": 30, "longest": 29, "completions": 24}
 
@@ -55,6 +56,9 @@ def sharded(paths, home):
         names, layout = REAL if real else TINY, {"tensor": 2, "pipeline": 2}
         work = [(job(paths[name], parallel=layout), home / name) for name in names]
         work += [(step(paths[name], parallel=layout), home / f"{name}_step") for name in tiny.FAMILIES if not real]
+        for name in () if real else MIXTURES:
+            work.append((job(paths[name], parallel=OVER_EXPERTS), home / f"{name}_experts"))
+            work.append((step(paths[name], parallel=OVER_EXPERTS), home / f"{name}_experts_step"))
         jobs.launch(work, 4, home)
 
     return lambda name: launch(name in REAL) or home / name
@@ -62,7 +66,7 @@ def sharded(paths, home):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_logprobs_greedy_completions_and_the_export_are_hugging_faces(name, paths, sharded, tmp_path):
-    folders = [sharded(name), tmp_path]
+    folders = [sharded(name), tmp_path, *([sharded(f"{name}_experts")] if name in MIXTURES else [])]
     jobs.fit(job(paths[name]), tmp_path)
     model = tiny.load_model(PretrainedModel(paths[name]).folder, dtype=torch.float32)
     episodes = engines.ragged(PROBE["vocabulary"], PROBE["longest"]).episodes
@@ -100,3 +104,13 @@ def assert_takes_hugging_faces_step(path, folders):
 def test_gradients_are_hugging_faces(name, paths, sharded, tmp_path):
     jobs.fit(step(paths[name]), tmp_path)
     assert_takes_hugging_faces_step(paths[name], [tmp_path, sharded(f"{name}_step")])
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_step_over_expert_ranks_is_hugging_faces_and_resumes_on_one_rank(name, paths, sharded, tmp_path):
+    assert_takes_hugging_faces_step(paths[name], [resumed := sharded(f"{name}_experts_step")])
+    for folder in (resumed, tmp_path):
+        jobs.fit(step(paths[name], trainer={"max_steps": 2}), folder)
+    torch.testing.assert_close(
+        jobs.saved(resumed, 2, "/exp_avg/"), jobs.saved(tmp_path, 2, "/exp_avg/"), atol=1e-5, rtol=0
+    )
