@@ -25,7 +25,7 @@ def train(
 ) -> Algorithm:
     """Train with ILQL on `samples` and their `rewards`, or with PPO on `prompts` and a `reward_fn`.
 
-    A sample is a text, a list of strings that alternate between prompt and answer, chat messages, or a
+    A sample is a text, a list of strings that alternate between prompt and completion, chat messages, or a
     mapping of columns. Other keywords are the groups of the command line, such as `algorithm="grpo"`
     or `optim={"lr": 1e-5}`. Returns the trained module.
     """

@@ -5,9 +5,11 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
+
+from nemo_rl.processes import kill_descendants
 
 MEMORY_ADVICE = (
     "To need less memory: lower batch.max_tokens or generation.max_cache_tokens; set model.recompute=true or "
@@ -57,22 +59,6 @@ def explain(error: BaseException) -> str:
     if disk_full(error):
         return f"the disk is full: {error}. Free some space, and the same command resumes from the last checkpoint."
     return redacted("".join(traceback.format_exception(error)).rstrip())
-
-
-def descendants() -> list[Any]:
-    import psutil
-
-    return psutil.Process().children(recursive=True)
-
-
-def kill_descendants(spared: Collection[int] = ()) -> None:
-    """Such as the sandboxes of a reward function. `spared` has process ids."""
-    import psutil
-
-    for process in descendants():
-        with suppress(psutil.Error):
-            if process.pid not in spared:
-                process.kill()
 
 
 def record_failure(cause: str) -> None:

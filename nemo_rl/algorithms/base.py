@@ -5,51 +5,34 @@ which is one optimizer step on `loss`.
 """
 
 import copy
-import datetime
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
-from os import PathLike
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
-from pytorch_lightning import LightningModule
 from torch import Tensor
 
 from nemo_rl import console
-from nemo_rl.data.drafts import Answers
-from nemo_rl.data.encoder import ChatEncoder
+from nemo_rl.algorithms.configured import ConfiguredModule
 from nemo_rl.data.messages import Chat
-from nemo_rl.data.rows import Reader, Row
+from nemo_rl.data.rows import Row
 from nemo_rl.data.store import TrainingData
 from nemo_rl.data.text import numbered
 from nemo_rl.errors import OutOfMemory, SharedError, UserError
-from nemo_rl.models.layout import Layout
-from nemo_rl.models.optim import OptimSettings
-from nemo_rl.models.pretrained import PretrainedModel
-from nemo_rl.models.settings import ModelSettings
-from nemo_rl.models.spec import Head, ModelSpec
-from nemo_rl.rollout.agent.dialect import Dialect
-from nemo_rl.rollout.agent.toolbox import Toolbox
 from nemo_rl.rollout.agent.turns import Agent
 from nemo_rl.rollout.backlog import Backlog
 from nemo_rl.rollout.experience import make_experience
 from nemo_rl.rollout.log import RolloutLog
-from nemo_rl.rollout.rewards.manager import RewardManager, RewardSettings
-from nemo_rl.rollout.settings import DecodingSettings, GenerationSettings, RolloutSettings
+from nemo_rl.rollout.settings import DecodingSettings
 from nemo_rl.rollout.source import RolloutSource
-from nemo_rl.settings import Settings, flatten, merge
 from nemo_rl.types.batch import Batch
 from nemo_rl.types.context import ORDER_STREAM, RunContext
 from nemo_rl.types.episode import Episode, Work
 from nemo_rl.types.policy import Output, Policy
-from nemo_rl.types.sampler import Steer
-
-Group = Mapping[str, Any]
 
 _MAX_BAD_STEPS = 3
 _KEPT_EPISODES = 4
@@ -65,40 +48,11 @@ class _Step(torch.optim.Optimizer):
         return closure()
 
 
-class Algorithm(LightningModule):
+class Algorithm(ConfiguredModule):
     """A subclass gives `Settings` and `loss`, and as it needs `heads`, `prepare` and `steer`."""
 
-    Settings: ClassVar[type[Settings]] = Settings
-    defaults: ClassVar[Group] = {}  # for the groups `optim` and `generation`
-    answers: ClassVar[Answers | None] = "scored"  # what it takes from the data; None for prompts alone
-    stands_alone: ClassVar[bool] = True  # whether its loss means anything on a model without its run
-    decoding_settings: ClassVar[frozenset[str]] = frozenset()  # which do not change what is trained
-    head_settings: ClassVar[frozenset[str]] = frozenset()  # if any, the heads are exported with these
-    steer: Steer | None = None
-
-    def __init__(
-        self,
-        model: str | PathLike[str] | Group | ModelSettings,
-        *,
-        reward_fn: Callable[..., Any] | Sequence[Any] | None = None,
-        metric_fn: Callable[..., Any] | None = None,
-        reward: Group | RewardSettings | None = None,
-        optim: Group | OptimSettings | None = None,
-        generation: Group | GenerationSettings | None = None,
-        rollout: Group | RolloutSettings | None = None,
-        **settings: Any,
-    ) -> None:
-        super().__init__()
-        self.automatic_optimization = False
-        functions = {name: fn for name, fn in (("fn", reward_fn), ("metric_fn", metric_fn)) if fn}
-        self._given = {
-            "model": model if isinstance(model, Mapping | ModelSettings) else {"path": model},
-            "optim": optim or {},
-            "generation": generation or {},
-            "rollout": rollout or {},
-            "reward": dict(reward or {}) | functions if functions else reward or {},
-            "algorithm": settings,
-        }
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.policies: dict[str, Policy] = {}
         self.state: dict[str, Any] = {"bad_steps": 0, "warnings": {}}  # what a checkpoint keeps besides tensors
         self.memo: dict[str, Tensor] = {}  # host tensors that it keeps too, the same on every rank
@@ -108,44 +62,8 @@ class Algorithm(LightningModule):
         self.rollout_log: RolloutLog | None = None  # of the last step, if it was scored
         self._state_before_step: tuple[dict[str, Any], Backlog] | None = None  # while a step is in progress
         self._changed_weights = False  # whether that step may have
-        self._date: datetime.date | None = None
         self._run: RunContext | None = None
-        self._read_settings(self._given)
-
-    def inherit(self, stored: Group) -> None:
-        """On a resume, take each setting that was not given from the stored run."""
-        groups = merge({name: stored.get(name, {}) for name in self._given}, self._given)
-        if groups != self._given:
-            self._read_settings(groups)
-
-    def _read_settings(self, given: Group) -> None:
-        self.model_settings = model = ModelSettings.parse(given["model"], "model")
-        groups = merge(self.defaults_for(lora=bool(model.lora.rank)), given)
-        self.optim = OptimSettings.parse(groups["optim"], "optim")
-        self._generation = GenerationSettings.parse(groups["generation"], "generation")
-        self.reward = RewardSettings.parse(groups["reward"], "reward")
-        self.pretrained = PretrainedModel(
-            model.path, model.chat_template, unsteered=self.steer is not None, revision=model.revision
-        )
-        exported = {name: x for name, x in self.pretrained.head_settings.items() if name in self.head_settings}
-        self.settings: Any = self.Settings.parse(exported | dict(groups["algorithm"]), "algorithm")
-        self.rollout = RolloutSettings.parse(groups["rollout"], "rollout")
-        self.toolbox = Toolbox(self.rollout)
-        self.reward_manager = RewardManager(self.reward, self.toolbox)
-        self.generation = self._generation.within(self.pretrained.architecture.context)
-        vars(self).pop("encoder", None)
-
-    @classmethod
-    def defaults_for(cls, lora: bool) -> Group:
-        """An adapter wants about ten times the learning rate of full training."""
-        lr = cls.defaults.get("optim", {}).get("lr", OptimSettings().lr)
-        return merge(cls.defaults, {"optim": {"lr": float(f"{10 * lr:.6g}")}}) if lora else cls.defaults
-
-    def limit_rows(self, max_length: int | None) -> int:
-        """Fit the default length of a completion to `data.max_length`. Gives the most tokens that a row may have."""
-        limit = min(max_length or self.context_length, self.context_length)
-        self.generation = self._generation.within(limit)
-        return limit
+        self.automatic_optimization = False
 
     def warn(self, topic: str, text: str) -> None:
         """Say it once in a run, on the console and in the report."""
@@ -153,58 +71,8 @@ class Algorithm(LightningModule):
             self.state["warnings"] = self.state["warnings"] | {topic: text}
             console.say(f"warning: {text}")
 
-    @cached_property
-    def encoder(self) -> ChatEncoder:
-        return ChatEncoder.of(self.pretrained, self._date)
-
-    def check_layout(self, layout: Layout) -> None:
-        if layout.expert > 1 and not self.pretrained.architecture.experts:
-            raise UserError(f"parallel.expert={layout.expert}, but {self.pretrained.label} has no experts")
-        for spec in self.model_specs().values():
-            spec.check(layout)
-
-    def check_training(self) -> None:
-        """Refuse settings that can evaluate but not train."""
-        if self.rollout.max_staleness and self.answers:
-            raise UserError(
-                f"rollout.max_staleness is for algorithms that learn from rewards, not {type(self).__name__}"
-            )
-
     def check_learned(self) -> None:
         """At the end of a run, say so if it had nothing to learn from."""
-
-    def heads(self) -> tuple[Head, ...]:
-        return ()
-
-    def model_spec(self) -> ModelSpec:
-        return ModelSpec(self.pretrained, self.model_settings, self.optim, self.heads(), online=not self.answers)
-
-    def model_specs(self) -> dict[str, ModelSpec]:
-        return {"policy": self.model_spec()}
-
-    @property
-    def samples(self) -> bool:
-        """Whether training needs the model's own completions."""
-        return not self.answers
-
-    def reader(self) -> Reader:
-        """For the training rows."""
-        longest = self.generation.max_new_tokens
-        return replace(self.prompt_reader(), prompts=self.samples, answers=self.answers, max_new_tokens=longest)
-
-    def prompt_reader(self, **options: Any) -> Reader:
-        if self.toolbox:
-            Dialect(self.encoder, self.toolbox.schemas).check()
-        return Reader(self.encoder, prompts=True, interaction=self.toolbox.interaction, **options)
-
-    def identity(self) -> dict[str, Any]:
-        """Its settings that a resume may not change."""
-        values = flatten(self.settings.model_dump(exclude=set(self.decoding_settings)), "algorithm.")
-        if self.samples:
-            values |= flatten(self.generation.model_dump(exclude={"eval", "max_cache_tokens"}), "generation.")
-            limits = {"max_staleness", *(("max_turns", "max_result_characters") if self.toolbox else ())}
-            values |= flatten(self.rollout.model_dump(include=limits), "rollout.")
-        return values
 
     def contents(self) -> dict[str, Any]:
         """Hashes of the other models that it trains with, which a resume may not change either. Every rank calls it."""
@@ -233,11 +101,9 @@ class Algorithm(LightningModule):
 
     def head_lr(self) -> float | None:
         peak = self.peak_head_lr()
-        return (
-            None
-            if peak is None
-            else self.optim.model_copy(update={"lr": peak}).learning_rate(self.step, self.run.steps)
-        )
+        if peak is None:
+            return None
+        return self.optim.model_copy(update={"lr": peak}).learning_rate(self.step, self.run.steps)
 
     def after_updates(self) -> None:
         """Called at the end of each step that updated the policy."""
@@ -255,11 +121,6 @@ class Algorithm(LightningModule):
     def policy(self) -> Policy:
         return self.policies["policy"]
 
-    def fix_date(self, date: datetime.date | None) -> None:
-        """The date that chat templates print as today's. It is needed before the data is read."""
-        self._date = date
-        vars(self).pop("encoder", None)
-
     def join(self, run: RunContext, data: TrainingData) -> None:
         """The strategy calls this once the ranks are up and the data is read, before Lightning's `setup`."""
         if self.policies:
@@ -271,11 +132,6 @@ class Algorithm(LightningModule):
         if self._run is None:
             raise UserError(f"{type(self).__name__} needs Trainer(strategy=nemo_rl.MegatronStrategy(...))")
         return self._run
-
-    @property
-    def context_length(self) -> int:
-        """The most tokens that a row may have."""
-        return self.pretrained.architecture.context
 
     @property
     def step(self) -> int:
@@ -323,7 +179,7 @@ class Algorithm(LightningModule):
         self.latest_episodes, self._changed_weights = latest or self.latest_episodes, True
         updates = self.policy.updates
         try:
-            results = self._learn(episodes, lr) if episodes else []
+            results = self._learn(episodes, lr)
         except OutOfMemory:
             self._changed_weights = self.policy.updates > updates
             raise
@@ -353,6 +209,8 @@ class Algorithm(LightningModule):
         with ExitStack() as stack:
             for policy in self.policies.values() if not self.answers else ():
                 stack.enter_context(policy.reusing())
+            if not episodes:  # leaving `reusing` still drops what the engine kept of this step's rollouts
+                return []
             batch = self.prepare(self.experience(episodes))
             if self.rollout_log:
                 self.rollout_log.note_advantages(batch)
@@ -364,6 +222,3 @@ class Algorithm(LightningModule):
         settings = DecodingSettings.parse(self.generation.evaluation.model_dump() | generation, "generation")
         rows = self.prompt_reader(settings=self.data.settings).all(numbered(prompts, "prompts"))
         return [sample.output for sample in self.rollouts.for_evaluation(rows, settings, self.steer).samples]
-
-    def head_width(self) -> int:
-        return self.settings.head_width or 2 * self.pretrained.architecture.hidden

@@ -1,7 +1,7 @@
 """Contrastive preference optimization (Xu et al. 2024, arXiv:2401.08417). It needs no reference.
 
-r    = beta log pi, summed over an answer
-loss = -log sigmoid(r_chosen - r_rejected - margin) + nll_weight * the cross-entropy of the chosen answers
+r    = beta log pi, summed over a completion
+loss = -log sigmoid(r_chosen - r_rejected - margin) + nll_weight * the cross-entropy of the chosen completions
 """
 
 from typing import ClassVar
@@ -40,7 +40,7 @@ class CPO(Algorithm):
 
 
 class SimPO(CPO):
-    """Simple preference optimization (Meng et al. 2024, arXiv:2405.14734): r is averaged over an answer."""
+    """Simple preference optimization (Meng et al. 2024, arXiv:2405.14734): r is averaged over a completion."""
 
     Settings = SimPOSettings
 

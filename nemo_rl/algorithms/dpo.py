@@ -1,6 +1,6 @@
 """Direct preference optimization (Rafailov et al. 2023, arXiv:2305.18290).
 
-    h    = log pi - log pi_ref, summed over an answer
+    h    = log pi - log pi_ref, summed over a completion
     loss = -log sigmoid(beta (h_chosen - h_rejected))
 
 Label smoothing makes it conservative DPO: each label is taken to be wrong with that probability.
@@ -30,7 +30,7 @@ class DPO(Referenced):
 
 
 class IPO(DPO):
-    """Identity preference optimization (Azar et al. 2023, arXiv:2310.12036), with h averaged over an answer.
+    """Identity preference optimization (Azar et al. 2023, arXiv:2310.12036), with h averaged over a completion.
 
     loss = (h_chosen - h_rejected - 1 / (2 beta))^2
     """

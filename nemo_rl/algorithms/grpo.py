@@ -4,8 +4,8 @@
     loss = -w min(ratio A, clip(ratio) A) + kl_weight (e^d - d - 1),  d = log pi_ref - log pi
 
 Here w is the truncated importance ratio of the old policy over the sampler. The paper averages within each completion
-first. Here every token of an update counts the same, so a long wrong answer is not punished less for each token than a
-short one.
+first. Here every token of an update counts the same, so a long wrong completion is not punished less for each token
+than a short one.
 """
 
 from collections.abc import Sequence

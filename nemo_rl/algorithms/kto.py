@@ -1,10 +1,10 @@
-"""Kahneman-Tversky optimization (Ethayarajh et al. 2024, arXiv:2402.01306), from answers labelled good or bad.
+"""Kahneman-Tversky optimization (Ethayarajh et al. 2024, arXiv:2402.01306), from completions labelled good or bad.
 
-    h    = log pi - log pi_ref, summed over an answer
-    z    = the mean h of mismatched answers, at least 0, with no gradient
+    h    = log pi - log pi_ref, summed over a completion
+    z    = the mean h of mismatched completions, at least 0, with no gradient
     loss = desirable_weight * sigmoid(-beta (h - z)), or undesirable_weight * sigmoid(beta (h - z))
 
-Each prompt is mismatched with the answer of the row before it in the whole step. With one row, z is 0.
+Each prompt is mismatched with the completion of the row before it in the whole step. With one row, z is 0.
 """
 
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ class KTO(Referenced):
 
 
 def mismatched(episodes: Sequence[Episode], context: int) -> list[Episode]:
-    """For each episode, its prompt with an answer of the row before, cut to the model's positions."""
+    """For each episode, its prompt with a completion of the row before, truncated to the model's positions."""
     rows = [list(group) for _, group in groupby(episodes, lambda episode: episode.row)]
     crossed = []
     for own, before in zip(rows, [rows[-1], *rows], strict=False) if len(rows) > 1 else ():

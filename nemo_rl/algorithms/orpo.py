@@ -1,7 +1,7 @@
 """Odds ratio preference optimization (Hong et al. 2024, arXiv:2403.07691). It needs no reference.
 
-    r    = log(p / (1 - p)), where log p is log pi averaged over an answer
-    loss = the cross-entropy of the chosen answers - beta log sigmoid(r_chosen - r_rejected)
+    r    = log(p / (1 - p)), where log p is log pi averaged over a completion
+    loss = the cross-entropy of the chosen completions - beta log sigmoid(r_chosen - r_rejected)
 
 The cross-entropy leaves out the prompt.
 """
@@ -13,7 +13,7 @@ from nemo_rl.algorithms.preference import logistic
 from nemo_rl.algorithms.settings import ORPOSettings
 from nemo_rl.types.batch import Batch
 
-_LEAST_DOUBT = 1e-7  # fp32 rounds a likelier answer to certainty, whose odds are infinite
+_LEAST_DOUBT = 1e-7  # fp32 rounds a likelier completion to certainty, whose odds are infinite
 
 
 class ORPO(CPO):

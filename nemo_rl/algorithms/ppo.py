@@ -9,11 +9,12 @@ pass over what a tool wrote between them. A completion that is truncated at the 
 ends its episode like any other.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_rl.algorithms.base import Group
 from nemo_rl.algorithms.online import OnlineAlgorithm, clipped, ratio
 from nemo_rl.algorithms.settings import PPOSettings
 from nemo_rl.models.spec import Head, ModelSpec
@@ -27,9 +28,14 @@ class PPO(OnlineAlgorithm):
     Settings = PPOSettings
     settings: PPOSettings
 
-    def _read_settings(self, given: Group) -> None:
-        super()._read_settings(given)
-        self.state |= {"kl_weight": self.settings.kl_weight, "reward_count": 0, "reward_mean": 0, "reward_m2": 0}
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.state |= {"reward_count": 0, "reward_mean": 0, "reward_m2": 0}
+
+    @property
+    def kl_weight(self) -> float:
+        """The setting's value, until it has adapted to `kl_target`."""
+        return self.state.get("kl_weight", self.settings.kl_weight)
 
     @property
     def needs_reference(self) -> bool:
@@ -56,7 +62,7 @@ class PPO(OnlineAlgorithm):
         scores = scores.clamp(-s.reward_clip, s.reward_clip) if s.reward_clip else scores
         batch = batch.add(scores=scores.float()).add_by_chunk(self._advantages)
         if self.needs_reference:
-            self.metrics["rollout/kl_weight"] = self.state["kl_weight"]
+            self.metrics["rollout/kl_weight"] = self.kl_weight
         variance, centre = batch.variance_and_mean("advantages")
         if (of_returns := batch.variance_and_mean("returns")[0]) > 0:
             self.metrics["train/explained_variance"] = 1 - variance / of_returns
@@ -67,7 +73,7 @@ class PPO(OnlineAlgorithm):
     def _advantages(self, batch: Batch) -> dict[str, Tensor]:
         s, values, rewards = self.settings, batch["old_value"], batch.last * batch["scores"][:, None]
         if self.needs_reference:
-            rewards -= self.state["kl_weight"] * (batch["old_logprobs"] - batch["reference_logprobs"])
+            rewards -= self.kl_weight * (batch["old_logprobs"] - batch["reference_logprobs"])
         advantages = batch.discounted_sums(rewards + s.gamma * batch.next(values) - values, s.gamma * s.gae_lambda)
         return {"advantages": advantages, "returns": advantages + values}
 
@@ -94,7 +100,7 @@ class PPO(OnlineAlgorithm):
         return loss + value_loss, metrics | value_metrics
 
     def _value_loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
-        value, old, returns, clip = (output["value"], batch["old_value"], batch["returns"], self.settings.value_clip)
+        value, old, returns, clip = output["value"], batch["old_value"], batch["returns"], self.settings.value_clip
         held = value.clamp(old - clip, old + clip)
         loss = batch.token_mean(torch.maximum((value - returns) ** 2, (held - returns) ** 2)) / 2
         return self.settings.value_weight * loss, {"value_loss": loss}
@@ -111,7 +117,7 @@ class PPO(OnlineAlgorithm):
         s = self.settings
         if s.kl_target and self.needs_reference:
             kl, samples = self.metrics["rollout/kl"], self.metrics["train/episodes"]
-            self.state["kl_weight"] = adapt(self.state["kl_weight"], kl, s.kl_target, samples / s.kl_horizon)
+            self.state["kl_weight"] = adapt(self.kl_weight, kl, s.kl_target, samples / s.kl_horizon)
 
 
 def adapt(weight: float, kl: float, target: float, fraction_of_horizon: float) -> float:

@@ -20,7 +20,7 @@ def logistic(margin: Tensor, smoothing: float = 0.0) -> Tensor:
 
 
 def standing(batch: Batch, rewards: Tensor) -> dict[str, Tensor]:
-    """Metrics of the pairs, from each answer's reward. A tie is half right."""
+    """Metrics of the pairs, from each completion's reward. A tie is half right."""
     chosen, rejected = batch.sides(rewards.detach())
     values = {"chosen_reward": chosen, "rejected_reward": rejected, "margin": chosen - rejected}
     values["accuracy"] = ((chosen - rejected).sign() + 1) / 2
@@ -28,7 +28,7 @@ def standing(batch: Batch, rewards: Tensor) -> dict[str, Tensor]:
 
 
 class Referenced(Algorithm):
-    """`loss` can count on the column `reference`: the starting model's log-prob of each whole answer.
+    """`loss` can count on the column `reference`: the starting model's log-prob of each whole completion.
 
     It is computed when a row is first seen, and kept in the checkpoints.
     """

@@ -52,7 +52,10 @@ class KTOSettings(Settings):
     beta: PositiveFloat = 0.1
     """The strength of the pull towards the starting model. The larger it is, the nearer the policy stays."""
     desirable_weight: PositiveFloat = 1.0
-    """The weight of good rows. Their count times this should be 1 to 1.33 times the bad rows' product."""
+    """The weight in the loss of the rows that are labelled good.
+
+    The paper advises that their total weight be 1 to 1.33 times that of the bad rows.
+    """
     undesirable_weight: PositiveFloat = 1.0
     """The weight in the loss of the rows that are labelled bad."""
 
@@ -182,9 +185,7 @@ class UnscaledSettings(GRPOSettings):
 class DAPOSettings(GRPOSettings):
     clip_high: PositiveFloat | None = 0.28
     sampling_attempts: PositiveInt = 10
-    """DAPO samples up to this many times in a step to replace groups with equal rewards, and then trains on what it
-    has.
-    """
+    """The most times that DAPO samples in a step to replace groups with equal rewards. It then trains what it has."""
     overlong_tokens: PositiveInt | None = None
     """DAPO's length penalty starts this many tokens before `generation.max_new_tokens`. By default a fifth of that."""
     overlong_penalty: NonNegativeFloat = 1.0

@@ -1,6 +1,6 @@
 """Supervised fine-tuning.
 
-    loss = the cross-entropy of the answers' tokens
+    loss = the cross-entropy of the completions' tokens
 
 Every token of a step counts the same, however the step is split.
 """

@@ -116,7 +116,7 @@ class Drafter:
             except formats.NoPrompt as error:
                 raise UserError(_with_columns(str(error), record, "prompt")) from None
             if pair and pair[0].turns == pair[1].turns:
-                raise UnusableRow("have two equal answers")
+                raise UnusableRow("have equal chosen and rejected completions")
             if pair or kind != "labelled":
                 return [(pair[0], 1.0), (pair[1], 0.0)] if pair else []
         if not (kind and (answer := formats.answer(values, templated))):
@@ -151,9 +151,8 @@ class Drafter:
             rendered = s.format != "chat" and template.has_rendered(turns[0])
             wants_chat = bool(self.interaction) or template.is_instruct
             if document or not (s.format == "chat" or (s.format == "auto" and wants_chat and not rendered)):
-                draft.forms.add(
-                    "that is a document" if document else "of rendered text" if rendered else "of raw strings"
-                )
+                form = "of rendered text" if rendered else "of raw strings"
+                draft.forms.add("that is a document" if document else form)
                 return conversation if rendered else self._raw(conversation, None if document else system)
             draft.forms.add("of strings made into a chat")
             conversation = conversation._replace(turns=(turns := formats.as_chat(turns)))
@@ -163,9 +162,8 @@ class Drafter:
         added = [{"role": "system", "content": system}] if system and not has_own else []
         variables = s.chat_template_kwargs
         if "chat_template_kwargs" in values:
-            if not isinstance(
-                own := messages.structured(values["chat_template_kwargs"], "chat_template_kwargs"), Mapping
-            ):
+            own = messages.structured(values["chat_template_kwargs"], "chat_template_kwargs")
+            if not isinstance(own, Mapping):
                 raise UserError(f"chat_template_kwargs must be an object, not {own!r:.60}")
             variables = {**variables, **own}
         draft.unused.update(f"the template variable {name}" for name in variables if not template.mentions(name))
@@ -210,26 +208,24 @@ class Drafter:
     def _rendered(self, conversation: Conversation, reward: Any, draft: Draft) -> Answer:
         turns, count = conversation.turns, len(conversation.trained) or 1
         if count > 1:
-            draft.forms.add("with several answers")
+            draft.forms.add("with several trained turns")
         if isinstance(reward, list) and len(reward) != count:
             raise UserError(f"it has {len(reward)} rewards for {count} trained assistant turns. Give one, or one each.")
         if not conversation.is_chat:
             if len(turns) > 1 and len(turns) % 2:
-                raise UserError(f"a dialogue of strings must end with an answer, but this has {len(turns)} turns")
+                raise UserError(f"a dialogue of strings must end with a completion, but this has {len(turns)} turns")
             rendered, first, last = [], turns[0], turns[-1]
         else:
             template = self.encoder.template
             prepared, whole = template.prepared(conversation), self.answers == "ranked"
             rendered = self.encoder.parts(trained_turns(template, prepared, draft.notes, whole))
             final = turns[conversation.trained[-1]]
-            first, last = (
-                turns[conversation.given - 1]["content"],
-                final["content"] or "tool_calls" * ("tool_calls" in final),
-            )
+            first = turns[conversation.given - 1]["content"]
+            last = final["content"] or "tool_calls" * ("tool_calls" in final)
             if turns[0]["role"] == "assistant" and conversation.given == 1 and turns[0].get("weight", 1):
                 draft.notes.add("begin with an assistant message, which follows no prompt and is not trained")
         if not last.strip():
-            draft.notes.add("have an empty answer")
+            draft.notes.add("have an empty completion")
         if len(turns) == 2 and not first:
             draft.notes.add("have an empty prompt")
         return Answer(conversation, rendered, reward)

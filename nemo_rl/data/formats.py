@@ -166,7 +166,7 @@ def pair(values: Values, templated: bool) -> tuple[Conversation, Conversation] |
         chosen, rejected = chosen[len(start) :], rejected[len(start) :]
         opening = Conversation([start], ("chosen", "rejected")) if start else None
     if opening is None:
-        raise NoPrompt("it has no prompt, and its answers have no common start")
+        raise NoPrompt("it has no prompt, and its two sides have no shared prefix")
     return _joined(opening, chosen, "chosen"), _joined(opening, rejected, "rejected")
 
 

@@ -44,7 +44,7 @@ class DataSettings(Settings):
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
     """Variables for the chat template, such as `enable_thinking`. A row's own `chat_template_kwargs` come first."""
     end_every_answer: bool = True
-    """Whether EOS follows every answer in a dialogue of raw strings. If not, it follows only the last."""
+    """Whether EOS follows every completion in a dialogue of raw strings. If not, it follows only the last."""
     max_length: PositiveInt | None = None
     """The most tokens in a row, which by default is the model's context. Longer rows are left out and counted."""
     split_documents: bool = True

@@ -1,11 +1,9 @@
 """Encoded rows on disk: made once, by several processes, and then read one at a time."""
 
-import ctypes
 import hashlib
 import json
 import multiprocessing
 import os
-import signal
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -27,8 +25,8 @@ from nemo_rl.data.settings import DataSettings
 from nemo_rl.data.text import Record
 from nemo_rl.errors import UserError
 from nemo_rl.imports import uncollected
+from nemo_rl.processes import die_with_parent
 
-_PR_SET_PDEATHSIG = 1
 _CHUNK = 256  # records that a process takes at once
 _ENTRY = np.dtype(
     [("start", "u8"), ("size", "u8"), ("record", "u8"), ("prompt", "u8"), ("reward", "f8"), ("lengths", "u4", 4)]
@@ -184,7 +182,7 @@ _inherited: list[_Work] = []  # in a worker, which is forked so that no tokenize
 
 
 def _start_worker(work: _Work) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # or it would wait for ever if the job is killed
+    die_with_parent()  # or it would wait for ever if the job is killed
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the tokenizer's threads do not survive a fork
     _inherited.append(work)
 

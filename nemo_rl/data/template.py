@@ -28,9 +28,8 @@ _TOOL_CHAT: Chat = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": _AGAIN, "name": "look_up", "tool_call_id": "abcdefghi"},
 ]
-_TYPED_TAG = re.compile(
-    r"</?(think|thinking|tool_call|tool_response|tools)>|\[/?THINK\]"
-)  # people mean these as tokens
+# People who type these mean them as tokens.
+_TYPED_TAG = re.compile(r"</?(think|thinking|tool_call|tool_response|tools)>|\[/?THINK\]")
 
 
 class ChatTemplate:

@@ -41,7 +41,7 @@ def trained_turns(template: ChatTemplate, conversation: Conversation, notes: set
         turns.append(Turn(context, _answer(template, conversation, number, context, written, notes)))
     check_context(template, conversation, numbers[-1], turns[-1].context, notes)
     if numbers[-1] + 1 < len(chat):
-        notes.add("have messages after their last trained answer, which are left out")
+        notes.add("have messages after their last trained turn, which are left out")
     return _as_whole_text(turns, finished, chat[numbers[-1]], notes) if whole else turns
 
 

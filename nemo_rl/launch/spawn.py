@@ -1,7 +1,6 @@
 """Starting the other ranks of a node, by running this process's own command again."""
 
 import atexit
-import ctypes
 import os
 import signal
 import subprocess
@@ -13,13 +12,12 @@ from lightning_fabric.plugins.environments.lightning import find_free_network_po
 from nemo_rl.errors import UserError
 from nemo_rl.launch.ranks import RankInfo
 from nemo_rl.launch.signals import SIGNALS
-
-_PR_SET_PDEATHSIG = 1
+from nemo_rl.processes import die_with_parent
 
 
 def tie_to_parent() -> None:
     """For a child process, before it runs its command."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     for number in SIGNALS:  # until it has its own handlers; its parent hears them meanwhile
         signal.signal(number, signal.SIG_IGN)
 

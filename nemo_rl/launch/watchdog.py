@@ -18,8 +18,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from nemo_rl.errors import MEMORY_ADVICE, UserError, exits, explain, kill_descendants, record_failure
+from nemo_rl.errors import MEMORY_ADVICE, UserError, exits, explain, record_failure
 from nemo_rl.launch.ranks import RankInfo
+from nemo_rl.processes import kill_descendants
 
 _CONNECT_SECONDS = 120
 _LOST_PEER = ("gloo", "NCCL", "Connection reset", "Connection closed", "Broken pipe")

@@ -26,10 +26,8 @@ class Layout:
 
     def describe(self, ranks: int) -> str:
         chunks = f" in {self.chunks} chunks" * (self.virtual_pipeline > 1)
-        context, experts = (
-            f" x context {self.context}" * (self.context > 1),
-            f", experts over {self.expert}" * (self.expert > 1),
-        )
+        context = f" x context {self.context}" * (self.context > 1)
+        experts = f", experts over {self.expert}" * (self.expert > 1)
         data = ranks // (self.model_ranks * self.context)
         return f"tensor {self.tensor} x pipeline {self.pipeline}{chunks}{context} x data {data}{experts}"
 

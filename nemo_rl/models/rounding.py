@@ -18,9 +18,8 @@ def change_kept(checkpoint: Checkpoint, base: TensorFiles) -> float:
     """
     error = change = 0.0
     for name, shape in base.shapes.items():
-        if WEIGHTS + name in checkpoint.tensors and not re.search(
-            r"\.experts\.[1-9]", name
-        ):  # one expert speaks for all
+        is_later_expert = re.search(r"\.experts\.[1-9]", name)  # a layer's first is sample enough
+        if WEIGHTS + name in checkpoint.tensors and not is_later_expert:
             rows, *columns = shape
             start, trained = torch.empty(2, min(rows, _ROWS), *columns, dtype=torch.float32, device="cpu")
             base.fill(TensorSlice(name, (0,) * start.dim(), start))

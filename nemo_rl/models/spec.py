@@ -55,8 +55,6 @@ class MemoryChoice:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """What an algorithm asks the engine to build."""
-
     pretrained: PretrainedModel
     model: ModelSettings
     optim: OptimSettings

@@ -34,7 +34,7 @@ class TensorFiles:
 
     def __init__(self, paths: Iterable[Path], rename: Callable[[str], str] = str, index: Index | None = None) -> None:
         """With an `index`, a file is opened only when a tensor is read from it."""
-        self._boxes: dict[str, list[tuple[Path, str, tuple[int, ...], list[int]]]] = defaultdict(list)
+        self._slices: dict[str, list[tuple[Path, str, tuple[int, ...], list[int]]]] = defaultdict(list)
         self._derived: dict[str, Callable[..., Tensor]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         for path in paths:
@@ -43,7 +43,7 @@ class TensorFiles:
                 stored, _, corner = key.partition("@")
                 name = rename(stored)
                 offset = tuple(map(int, corner.split(","))) if corner else (0,) * len(size)
-                self._boxes[name].append((path, key, offset, size))
+                self._slices[name].append((path, key, offset, size))
                 ends = tuple(at + extent for at, extent in zip(offset, size, strict=True))
                 self.shapes[name] = tuple(map(max, ends, self.shapes.get(name, ends)))
 
@@ -52,7 +52,7 @@ class TensorFiles:
 
     def replace(self, name: str, others: "TensorFiles", other_name: str) -> None:
         """Take `name` from other files, or forget it if those do not have it."""
-        self._boxes[name] = others._boxes[other_name]
+        self._slices[name] = others._slices[other_name]
         self.shapes.pop(name, None)
         self.shapes |= {name: others.shapes[other_name]} if other_name in others else {}
 
@@ -60,7 +60,7 @@ class TensorFiles:
         """Reads a tensor that is stored whole, in its own dtype: all of it given `...`, or a slice of its rows."""
         if derived := self._derived.get(name):
             return lambda part: derived() if part is ... else derived(part)
-        path, key, *_ = self._boxes[name][0]
+        path, key, *_ = self._slices[name][0]
 
         def read(part: Any) -> Tensor:
             with safe_open(path, "pt") as file:
@@ -81,7 +81,7 @@ class TensorFiles:
             piece.view.copy_(derived()[piece.region])
             return
         filled = 0
-        for path, key, offset, size in self._boxes[piece.name]:
+        for path, key, offset, size in self._slices[piece.name]:
             low = list(map(max, offset, piece.offset))
             high = [min(at + extent, want.stop) for at, extent, want in zip(offset, size, piece.region, strict=True)]
             if all(a < b for a, b in zip(low, high, strict=True)):

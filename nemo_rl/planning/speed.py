@@ -89,24 +89,15 @@ def _training(job: Estimate, spec: ModelSpec) -> tuple[dict[str, float], dict[st
     compute = repeated * (matmuls / _MATMUL + grouped * (1 / _GROUPED_MATMUL - 1 / _MATMUL)) + attention * uneven / rate
     compute = (compute / peak + moved / memory) / layout.model_ranks
 
-    def exchange(ranks: int, stride: int, widths: float) -> float:
+    def collective_seconds(ranks: int, stride: int, widths: float) -> float:
         """Of so many elements for each token in the forward pass, and as many in the backward."""
-        return (
-            (1 + repeated)
-            * tokens
-            * widths
-            * size
-            * (1 - 1 / ranks)
-            / layout.pipeline
-            / _bandwidth(job, ranks * stride)
-        )
+        sent = (1 + repeated) * tokens * widths * size * (1 - 1 / ranks) / layout.pipeline
+        return sent / _bandwidth(job, ranks * stride)
 
-    traffic = exchange(layout.tensor, 1, 4 * a.layers * a.hidden) + exchange(
-        layout.expert, layout.tensor, 2 * routed * a.hidden
-    )
-    traffic += exchange(
-        layout.context, layout.tensor, sum(sum(a.mixer_widths(n)) for n in range(a.layers)) / layout.tensor
-    )
+    mixed = sum(sum(a.mixer_widths(n)) for n in range(a.layers)) / layout.tensor
+    traffic = collective_seconds(layout.tensor, 1, 4 * a.layers * a.hidden)
+    traffic += collective_seconds(layout.expert, layout.tensor, 2 * routed * a.hidden)
+    traffic += collective_seconds(layout.context, layout.tensor, mixed)
     if layout.pipeline > 1:
         traffic += 2 * layout.virtual_pipeline * tokens * a.hidden * size / layout.tensor / _bandwidth(job, job.ranks)
     bubble = (compute + traffic) * (layout.pipeline - 1) / (job.micro_batches * layout.virtual_pipeline)

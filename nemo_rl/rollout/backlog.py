@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -24,17 +24,7 @@ class Backlog:
         if self.cursor is None:
             return {}
         trajectories = [trajectory for group in self.groups for trajectory in group.trajectories]
-        groups = [
-            [
-                g.visit,
-                g.began,
-                [
-                    [x.seed, len(x.prompt), len(x.tokens), len(x.logprobs), x.finish, x.transcript]
-                    for x in g.trajectories
-                ],
-            ]
-            for g in self.groups
-        ]
+        groups = [[group.visit, group.began, list(map(_described, group.trajectories))] for group in self.groups]
         parts = {
             "about": [np.frombuffer(json.dumps([self.cursor, self.mean_length, groups]).encode(), np.uint8)],
             "tokens": [ids for x in trajectories for ids in (x.prompt, x.tokens)],
@@ -56,6 +46,10 @@ class Backlog:
                 )
             groups.append(RolloutGroup(row_of(Visit(*visit)), trajectories, Visit(*visit), began))
         return cls(Visit(*cursor), groups, mean_length)
+
+
+def _described(x: Trajectory) -> list[Any]:
+    return [x.seed, len(x.prompt), len(x.tokens), len(x.logprobs), x.finish, x.transcript]
 
 
 def choose(

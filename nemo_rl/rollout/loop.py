@@ -9,7 +9,7 @@ from typing import get_args
 import numpy as np
 
 from nemo_rl.errors import SharedError, UserError
-from nemo_rl.rollout.agent.turns import Agent, Job
+from nemo_rl.rollout.agent.turns import Agent, ToolJob
 from nemo_rl.rollout.trajectory import RolloutGroup, Trajectory, Transcript, join
 from nemo_rl.types.ranks import Ranks, Replicas
 from nemo_rl.types.sampler import Completion, Finish, Request, Sampler
@@ -34,7 +34,7 @@ class RolloutLoop:
         self._starts: list[Trajectory] = []  # as all ranks have them
         self._own: list[int] = []
         self._running: dict[int, int] = {}  # the replica of each unfinished one
-        self._waiting: dict[int, Job | None] = {}  # for tools. Only the owner has the job.
+        self._waiting: dict[int, ToolJob | None] = {}  # for tools. Only the owner has the job.
         self._error: str | None = None
 
     @property
@@ -152,10 +152,7 @@ class RolloutLoop:
             self._running.clear()
 
     def share(self) -> int:
-        """Give every rank what was sampled, once the tools under way have answered.
-
-        Gives the most passes of a replica.
-        """
+        """Wait for the tools under way, and give every rank what was sampled. Returns the busiest replica's passes."""
         while self._waiting:
             self._answered(set(self._waiting))
         own = {number: self._trajectory(number) for number in self._own if self._replicas.reports}

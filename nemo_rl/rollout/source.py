@@ -38,10 +38,9 @@ class StepPlan(NamedTuple):
     settings: DecodingSettings
     group_size: int = 1
     max_staleness: int = 0
-    counts: Callable[[Sequence[float | None]], bool] = lambda _: (
-        True
-    )  # whether a group with such rewards fills the step
-    attempts: int = 1  # to fill it
+    # Whether a group with such rewards counts towards the step's size, and the attempts to get enough that do.
+    counts: Callable[[Sequence[float | None]], bool] = lambda _: True
+    attempts: int = 1
 
 
 class RolloutSource:
@@ -125,9 +124,8 @@ class RolloutSource:
             length = self.backlog.mean_length or plan.settings.max_new_tokens / 4
             with self._decoding(plan.settings, None, groups, episodes, is_trained=True, open_ended=True) as loop:
                 while not chosen:
-                    new = self._begin(
-                        step, min(most - len(groups), (episodes - loop.running) // plan.group_size), plan.group_size
-                    )
+                    room = (episodes - loop.running) // plan.group_size
+                    new = self._begin(step, min(most - len(groups), room), plan.group_size)
                     groups += new
                     loop.add(new)
                     loop.run(math.ceil(length / _ROUNDS_IN_AN_EPISODE))

@@ -84,9 +84,8 @@ class DataModule(LightningDataModule):
         self._world, self._seed, self._orders = strategy.world, strategy.run.seed, {}
         trained_raw = trainer.lightning_module.pretrained.exported.get("chat") is False
         if trained_raw and trainer.max_steps == 0 and "format" not in self.settings.model_fields_set:
-            self.settings = self.settings.model_copy(
-                update={"format": "raw"}
-            )  # an export is evaluated as it was trained
+            # An export is evaluated as it was trained.
+            self.settings = self.settings.model_copy(update={"format": "raw"})
         judged = any(isinstance(callback, WinRate) for callback in trainer.callbacks)
         purpose = (trainer.lightning_module, trainer.max_steps != 0, bool(strategy.checkpoint), judged)
         self.resolve(trainer.lightning_module, trainer.max_steps != 0, judged)
@@ -117,10 +116,8 @@ class DataModule(LightningDataModule):
         """The statistics, and the evaluation rows. `restored` is whether the model comes with its run's state."""
         s, statistics, held = self.settings, DatasetStatistics(), None
         max_length = algorithm.limit_rows(s.max_length)
-        train, rewarded = (
-            replace(algorithm.reader(), max_length=max_length, settings=s),
-            algorithm.reward_manager.arguments,
-        )
+        train = replace(algorithm.reader(), max_length=max_length, settings=s)
+        rewarded = algorithm.reward_manager.arguments
         evaluate = replace(
             train,
             prompts=algorithm.model_spec().language,
@@ -149,11 +146,11 @@ class DataModule(LightningDataModule):
             )
         if prompted:
             algorithm.reward_manager.check({name for number in prompted for name in rows[number].extra}, training=False)
-        if unanswered := prompted[s.eval_replies :] if isinstance(s.eval_replies, int) else []:
+        if beyond_limit := prompted[s.eval_replies :] if isinstance(s.eval_replies, int) else []:
             console.say(
                 f"The first {s.eval_replies} of {len(prompted)} evaluation rows get a completion (data.eval_replies)."
             )
-        for number in unanswered:
+        for number in beyond_limit:
             rows[number] = replace(rows[number], prompt=None)
         return statistics, rows
 
@@ -216,10 +213,7 @@ class DataModule(LightningDataModule):
     def epoch(self) -> Iterator[list[Row]]:
         """The rest of the current epoch."""
         assert self.trainer
-        done, length = (
-            self.trainer.global_step,
-            self.steps_per_epoch,
-        )  # which is 0 for an evaluation with no training rows
+        done, length = self.trainer.global_step, self.steps_per_epoch  # an evaluation may have no training rows
         return map(self.batch, range(done + 1, done + 1 + (length and length - done % length)))
 
     def batch(self, step: int) -> list[Row]:

@@ -1,6 +1,5 @@
 """The Lightning strategy: it starts the ranks, opens the run folder, and builds the policies."""
 
-import atexit
 import datetime
 import os
 import sys
@@ -12,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from lightning_fabric.plugins.environments import LightningEnvironment
 from pytorch_lightning import Trainer
 from pytorch_lightning.plugins.precision import Precision
 from pytorch_lightning.strategies import DDPStrategy
@@ -21,7 +19,7 @@ from pytorch_lightning.strategies.launchers.launcher import _Launcher
 from nemo_rl import console
 from nemo_rl.algorithms.base import Algorithm
 from nemo_rl.errors import MEMORY_ADVICE, UserError, disk_full, explain, out_of_memory
-from nemo_rl.launch import heap, machine, signals
+from nemo_rl.launch import heap, machine, process_group, signals
 from nemo_rl.launch.ranks import RankInfo, detect, place
 from nemo_rl.launch.settings import ParallelSettings
 from nemo_rl.launch.spawn import spawn
@@ -31,6 +29,7 @@ from nemo_rl.models.layout import Layout
 from nemo_rl.models.spec import MemoryChoice, ModelSpec
 from nemo_rl.run.datamodule import DataModule
 from nemo_rl.run.folder import RunFolder
+from nemo_rl.run.lightning import KnownRanks
 from nemo_rl.run.settings import BatchSettings, RunSettings
 from nemo_rl.run.stopwatch import Stopwatch
 from nemo_rl.run.stored import StoredRun
@@ -43,7 +42,6 @@ if TYPE_CHECKING:
     from nemo_rl.engine.parallel.collectives import HostGroup
     from nemo_rl.engine.parallel.topology import Topology
 
-_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "hpu": "hccl"}
 _DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
 
 
@@ -68,7 +66,7 @@ class MegatronStrategy(DDPStrategy):
         checkpoint: Checkpoint | None = None,
         **parallel: Any,
     ) -> None:
-        super().__init__(cluster_environment=_Environment(lambda: self.rank_info))
+        super().__init__(cluster_environment=KnownRanks(lambda: self.rank_info))
         self.parallel = ParallelSettings.parse(parallel, "parallel")
         self.task, self.logger, self.checkpoint = task, logger, checkpoint
         self._given = {"run": run or {}, "batch": {} if max_tokens is None else {"max_tokens": max_tokens}}
@@ -101,12 +99,6 @@ class MegatronStrategy(DDPStrategy):
     @property
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.precision_plugin.precision]
-
-    @property
-    def backend(self) -> str:
-        if self.root_device.type not in _BACKENDS:
-            raise UserError(f"trainer.accelerator={self.root_device.type}: use cpu, gpu or hpu")
-        return _BACKENDS[self.root_device.type]
 
     def set_world_ranks(self) -> None:
         """Lightning calls this while it builds the trainer, so a wrong launch fails at once."""
@@ -164,24 +156,12 @@ class MegatronStrategy(DDPStrategy):
             watchdog.fail(error)
 
     def _join(self, rank_info: RankInfo) -> None:
-        device, backend = self.root_device, self.backend
-        if "OMP_NUM_THREADS" not in os.environ and rank_info.devices > 1:
-            cores = len(os.sched_getaffinity(0))
-            torch.set_num_threads(max(1, min(cores, (os.cpu_count() or 1) // rank_info.devices)))
+        device = self.root_device
         assert self.accelerator
         self.accelerator.setup_device(device)
         if device.type == "cuda" and self.dtype == torch.bfloat16 and not machine.has_bf16():
             raise UserError("trainer.precision=bf16-mixed needs a GPU from Ampere on. Use trainer.precision=32-true.")
-        if dist.is_initialized() and (dist.get_backend(), dist.get_world_size()) != (backend, rank_info.world):
-            dist.destroy_process_group()
-        if not dist.is_initialized():
-            address = f"[{rank_info.address}]" if ":" in rank_info.address else rank_info.address
-            meeting: dict[str, Any] = (
-                {"init_method": f"tcp://{address}:{rank_info.port}"}
-                if rank_info.world > 1
-                else {"store": dist.HashStore()}
-            )
-            dist.init_process_group(backend, rank=rank_info.rank, world_size=rank_info.world, **meeting)
+        process_group.join(rank_info, device)
         if device.type == "cuda":
             machine.configure_allocator()
         self._start_topology()
@@ -208,12 +188,9 @@ class MegatronStrategy(DDPStrategy):
         parallel, rank_info = self.parallel, self.rank_info
         self.topology = topology = start(parallel.layout, self.root_device)
         state = AppState()
-        state.global_rank, state.local_rank, state.world_size = (rank_info.rank, rank_info.local, rank_info.world)
-        for name, axis in (
-            ("tensor_model", topology.tensor),
-            ("pipeline_model", topology.pipeline),
-            ("data", topology.data),
-        ):
+        state.global_rank, state.local_rank, state.world_size = rank_info.rank, rank_info.local, rank_info.world
+        axes = {"tensor_model": topology.tensor, "pipeline_model": topology.pipeline, "data": topology.data}
+        for name, axis in axes.items():
             setattr(state, f"{name}_parallel_rank", axis.rank)
             setattr(state, f"{name}_parallel_size", axis.size)
 
@@ -274,30 +251,6 @@ class MegatronStrategy(DDPStrategy):
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         raise UserError("ckpt_path is not used. To resume, give MegatronStrategy the same run={'dir': ...}.")
-
-
-@atexit.register
-def _leave() -> None:
-    """The group outlives a run, since its model can still decode. NCCL complains if it is never closed."""
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-class _Environment(LightningEnvironment):
-    """Tells Lightning the ranks, so that it detects no cluster of its own."""
-
-    def __init__(self, rank_info: Callable[[], RankInfo]) -> None:
-        super().__init__()
-        self._rank_info = rank_info
-
-    def local_rank(self) -> int:
-        return self._rank_info().local
-
-    def node_rank(self) -> int:
-        return self._rank_info().node
-
-    def teardown(self) -> None:
-        """Leaves the launcher's variables for the next trainer."""
 
 
 class _Launch(_Launcher):

@@ -12,7 +12,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import ModelCheckpoint, ModelSummary, ProgressBar, Timer
 
 from nemo_rl import console, errors
 from nemo_rl.algorithms.base import Algorithm
@@ -20,10 +19,11 @@ from nemo_rl.errors import SharedError, UserError
 from nemo_rl.launch import machine, signals
 from nemo_rl.launch.machine import GIB
 from nemo_rl.models.checkpoint import Checkpoint
-from nemo_rl.models.export import ExportOptions, export, exported_step
+from nemo_rl.models.export import export, exported_step
+from nemo_rl.models.export_contents import ExportOptions
 from nemo_rl.page import write_page
 from nemo_rl.planning.speed import utilization
-from nemo_rl.run import checkpoints, health
+from nemo_rl.run import checkpoints, health, lightning
 from nemo_rl.run.callbacks import LogCompletions, Observer
 from nemo_rl.run.claim import claim
 from nemo_rl.run.datamodule import DataModule
@@ -43,7 +43,8 @@ class Supervisor(Callback):
     def __init__(self, strategy: OpenRun, trainer: Trainer, algorithm: Algorithm, max_seconds: float | None) -> None:
         self._trainer, self._algorithm, self._max_seconds = trainer, algorithm, max_seconds
         self._strategy = strategy
-        self._saved, self._saved_at, self._tried = 0, time.monotonic(), 0  # steps: the last saved, and the last tried
+        self._saved, self._saved_at = 0, time.monotonic()  # the step of the last checkpoint, and its time
+        self._tried = 0  # the step of the last attempt to save
         self._run: dict[str, Any] = {}  # its id, identity and best step, once the folder is ours
         self._metrics: dict[str, float] = {}  # of the last step, without those of its evaluation
         self._progress: ProgressLog | None = None
@@ -51,21 +52,14 @@ class Supervisor(Callback):
 
     @classmethod
     def attach(cls, strategy: OpenRun, trainer: Any, module: LightningModule) -> Self:
-        """Take the place of Lightning's checkpoints, progress bar, timer and signal handlers."""
+        """Make a supervisor the trainer's first callback."""
         if not isinstance(module, Algorithm) or trainer.state.fn != "fit":
             raise UserError("MegatronStrategy can only fit a nemo_rl.Algorithm")
-        if trainer.limit_train_batches != 1.0 or isinstance(trainer.limit_train_batches, int):
-            raise UserError("limit_train_batches and fast_dev_run are not supported: use max_steps")
-        if any(map(_is_configured, trainer.checkpoint_callbacks)):
-            raise UserError("ModelCheckpoint cannot save a sharded model: use run.dir, run.save_every and run.best")
-        limits = [timer.time_remaining() for timer in trainer.callbacks if isinstance(timer, Timer)]
-        replaced = (ModelCheckpoint, ModelSummary, ProgressBar, Timer, cls)
-        others = [callback for callback in trainer.callbacks if not isinstance(callback, replaced)]
+        max_seconds = lightning.take_over(trainer)
+        others = [callback for callback in trainer.callbacks if not isinstance(callback, cls)]
         if not any(isinstance(callback, LogCompletions) for callback in others):
             others.insert(0, LogCompletions())
-        trainer.callbacks = [supervisor := cls(strategy, trainer, module, limits[0] if limits else None), *others]
-        # Its SIGTERM handler starts a collective, which hangs ranks that are in another.
-        trainer._signal_connector.register_signal_handlers = lambda: None
+        trainer.callbacks = [supervisor := cls(strategy, trainer, module, max_seconds), *others]
         return supervisor
 
     @contextmanager
@@ -96,9 +90,8 @@ class Supervisor(Callback):
     def _record_failure(self, cause: str) -> None:
         if self._run and console.is_rank_zero() and self._failure.acquire(blocking=False):
             folder = self._strategy.folder
-            may_change = remedies(cause, self._run["identity"]).union(
-                (folder.read_record() or {}).get("may_change", ())
-            )
+            earlier = (folder.read_record() or {}).get("may_change", ())
+            may_change = remedies(cause, self._run["identity"]).union(earlier)
             folder.amend_record(error=cause, may_change=sorted(may_change), warnings=self._warnings)
             write_page([folder.path], folder.path / "report.html")
 
@@ -115,6 +108,7 @@ class Supervisor(Callback):
         if sizing:
             strategy.adopt(sizing.layout, sizing.memory)
         algorithm.join(strategy.context(self._steps, self._data.steps_per_epoch), self._data.training_data)
+        self._device = machine.rated(strategy.root_device.type)
         self._observers = [callback for callback in trainer.callbacks if isinstance(callback, Observer)]
         if (statistics := self._data.statistics).size:
             stop_ids = sorted(algorithm.encoder.chat_stop_ids if statistics.any_chat else ())
@@ -131,19 +125,14 @@ class Supervisor(Callback):
             trainer.loggers = make_loggers(self._strategy.logger, strategy.folder, self._run["id"], logged, settings)
 
     def on_fit_start(self, trainer: Trainer, _: LightningModule) -> None:
-        step, loop = self._saved, trainer.fit_loop
+        step = self._saved
         if not self._finished:
             self._see_start()
         if step:
             checkpoints.restore(self._algorithm, Checkpoint(self._strategy.folder.checkpoint(step)))
-        loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
-        loop.epoch_loop._batches_that_stepped = step
-        epochs: Any = loop.epoch_progress.current
-        epochs.ready = epochs.started = epochs.processed = epochs.completed = step // max(1, self._data.steps_per_epoch)
-        loop.epoch_loop.max_steps = self._steps
-        self._progress = ProgressLog(
-            trainer, self._strategy.folder, step - (self._unevaluated is not None), self._steps
-        )
+        lightning.start_at(trainer, step, self._steps, self._data.steps_per_epoch)
+        logged = step - (self._unevaluated is not None)
+        self._progress = ProgressLog(trainer, self._strategy.folder, logged, self._steps)
         if not step:
             if evaluated := self._strategy.checkpoint:
                 checkpoints.load(self._strategy, self._algorithm, evaluated)
@@ -180,7 +169,7 @@ class Supervisor(Callback):
         step, run = trainer.global_step, self._strategy.run
         metrics = {**outputs, **self._strategy.stopwatch.read(), "time/step": time.perf_counter() - self._began}
         self._metrics = metrics | {"train/tokens_per_second": metrics["train/tokens"] / metrics["time/step"]}
-        self._metrics |= utilization(self._algorithm, metrics, machine.rated(self._strategy.root_device.type))
+        self._metrics |= utilization(self._algorithm, metrics, self._device)
         self._metrics["memory/peak_gib"] = self._strategy.take_peak_bytes() / GIB
         health.watch_loss(self._algorithm, metrics["train/loss"])
         if (log := self._algorithm.take_rollout_log()) and console.is_rank_zero() and (lines := log.lines()):
@@ -200,8 +189,7 @@ class Supervisor(Callback):
         if stops and not last:
             cause = max(stops, key=signals.EXIT_CODES.__getitem__)
             self._strategy.exit_after_run(signals.EXIT_CODES[cause])
-            trainer.should_stop = True
-            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+            lightning.stop(trainer)
             console.say(
                 f"Stopped by {cause}, and saved at step {step}. The same command with "
                 f"run.dir={self._strategy.folder.path} resumes."
@@ -314,10 +302,3 @@ class Supervisor(Callback):
                 checkpoint, lambda: self._algorithm.pretrained, folder.export, ExportOptions(), world.map, world.size
             )
             console.say(f"Exported step {self._saved} to {folder.export}{remark}")
-
-
-def _is_configured(saver: Any) -> bool:
-    """Whether a checkpoint callback is more than the one that Lightning adds by itself."""
-    usual = ModelCheckpoint()
-    options = ("monitor", "dirpath", "filename", "save_last", "save_top_k", "save_weights_only", "state_key")
-    return type(saver) is not ModelCheckpoint or any(getattr(saver, name) != getattr(usual, name) for name in options)

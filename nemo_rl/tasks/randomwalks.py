@@ -70,10 +70,10 @@ def _best_walks() -> list[str]:
 def _pairs() -> list[dict[str, str]]:
     """A best walk against each worse one from its start, and against itself with one wrong step."""
     best, rng = _best_walks(), random.Random(0)
-    rivals = {start: [walk for walk in best if walk[0] == start] for start in STARTS}
+    best_from = {start: [walk for walk in best if walk[0] == start] for start in STARTS}
     pairs = []
     for walk in (walk for walk in walks() if walk not in best):
-        chosen = rng.choice(rivals[walk[0]])
+        chosen = rng.choice(best_from[walk[0]])
         place = rng.randrange(1, len(chosen))
         wrong = rng.choice([node for node in GRAPH if node not in GRAPH[chosen[place - 1]]])
         pairs += [(chosen, walk), (chosen, chosen[:place] + wrong + chosen[place + 1 :])]
@@ -95,13 +95,13 @@ class RandomWalks(Task):
 
     def model(self, home: Path, seed: int, role: str, weights: bool) -> str:
         """A small GPT-2: random, or taught to walk at random, or a wider one taught the best walks."""
-        name, lessons = {
+        name, imitated = {
             "learner": ("untrained", None),
             "improver": ("walker", walks),
             "teacher": ("teacher", _best_walks),
         }[role]
         config = _CONFIG | {"n_embd": 144} if role == "teacher" else _CONFIG
-        texts = [walk + _END for walk in lessons()] if lessons else []
+        texts = [walk + _END for walk in imitated()] if imitated else []
         return make_model(home / f"{name}-{seed}", config, _tokenizer, seed if weights else None, texts)
 
 

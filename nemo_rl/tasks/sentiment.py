@@ -85,9 +85,8 @@ def _scored_samples(path: str, reward: RewardSettings, device: torch.device) -> 
     for length, prompts in by_length.items():
         for _ in range(_COMPLETIONS):
             completions = model.generate(**tokenizer(prompts, return_tensors="pt").to(device), **options)[:, length:]
-            for prompt, text in zip(
-                prompts, tokenizer.batch_decode(completions, skip_special_tokens=True), strict=True
-            ):
+            texts = tokenizer.batch_decode(completions, skip_special_tokens=True)
+            for prompt, text in zip(prompts, texts, strict=True):
                 samples.append(Sample(Row(prompt, prompt), text))
     classifier = Classifier(reward.model[0], reward.label)
     classifier.load_whole(device, torch.float32)

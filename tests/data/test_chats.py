@@ -210,7 +210,7 @@ def test_the_summary_names_all_that_is_not_used_and_previews_each_form(capsys):
     text = summary(rows, capsys)
     assert "nothing uses the column context, the message field mood, the template variable loud" in text
     assert "the plain strings of 1 rows go through the chat template" in text
-    assert "The first row with several answers:" in text and "The first row with tools:" in text
+    assert "The first row with several trained turns:" in text and "The first row with tools:" in text
 
 
 def test_the_summary_counts_what_a_template_leaves_out_of_a_prompt(capsys):

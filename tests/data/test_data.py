@@ -144,7 +144,7 @@ def test_a_pair_has_one_prompt_given_or_found(record, want, models):
 
 
 def test_a_pair_whose_prompt_has_another_name_is_not_trained_without_it(models):
-    with pytest.raises(UserError, match=r"no common start; its columns are \['question', 'chosen', 'rejected'\]"):
+    with pytest.raises(UserError, match=r"no shared prefix; its columns are \['question', 'chosen', 'rejected'\]"):
         read(models["gpt2"], [{"question": "why", "chosen": "so", "rejected": "no"}], answers="paired")
 
 
@@ -202,13 +202,13 @@ def test_the_start_shows_a_row_and_counts_what_was_changed(models, tmp_path, cap
         jobs.fit(job, tmp_path / attempt)
         assert capsys.readouterr().out.splitlines()[:10] == [
             "data.train: 3 rows",
-            "warning: 2 of 7 rows of data.train have two equal answers, and are left out. "
+            "warning: 2 of 7 rows of data.train have equal chosen and rejected completions, and are left out. "
             "The first is data.train row 2.",
             "warning: 1 of 7 rows of data.train have more than 100 characters, and are left out. "
             "The first is data.train row 4.",
             "warning: 1 of 7 rows of data.train are longer than data.max_length=8 tokens, and are left out. "
             "The first is data.train row 5.",
-            "warning: 1 of 7 rows of data.train have an empty answer. The first is data.train row 3.",
+            "warning: 1 of 7 rows of data.train have an empty completion. The first is data.train row 3.",
             "warning: 1 of 7 rows of data.train lose the start of their prompt to data.max_length=8. "
             "The first is data.train row 7.",
             "data.train: the plain strings of 3 rows stay raw text, with no chat template (data.format).",
@@ -238,7 +238,7 @@ def test_long_rows_are_dropped_and_counted_and_none_left_is_an_error(models, tmp
         ({"text": "a", "reward": None}, "finite number"),
         ({"text": 7, "reward": 1}, "text must be a string"),
         ({"completion": "a", "reward": 1}, "no prompt"),
-        ({"messages": ["a", "b", "c"], "reward": 1}, "end with an answer"),
+        ({"messages": ["a", "b", "c"], "reward": 1}, "end with a completion"),
         ({"messages": CHAT[:1], "reward": 1}, "need an assistant turn"),
         ({"messages": [{"role": "user"}], "reward": 1}, "role and content"),
         ({"conversations": [{"from": "robot", "value": "a"}], "reward": 1}, "has the role 'robot'"),

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nemo_rl.errors import UserError
+from nemo_rl.launch import process_group
 from nemo_rl.launch.hpu import HPUAccelerator
 from nemo_rl.launch.ranks import detect, place
 
@@ -103,4 +104,4 @@ def test_gaudi_selects_its_own_devices_on_a_stand_in_for_intels_stack(monkeypatc
     monkeypatch.setenv("PT_HPU_GPU_MIGRATION", "1")
     strategy = Trainer(accelerator=HPUAccelerator(), devices=4, strategy=MegatronStrategy(), logger=False).strategy
     assert strategy.parallel_devices == [torch.device("hpu", n) for n in range(4)]
-    assert strategy.backend == "hccl"
+    assert process_group.backend(strategy.root_device) == "hccl"

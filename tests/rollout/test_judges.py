@@ -199,7 +199,7 @@ def test_a_server_that_asks_for_a_wait_gets_it(server):
 
 def test_an_answer_that_was_cut_off_is_no_verdict(server):
     server.finish = "length"
-    assert "cut off" in server.ask(["I will first read Reply A"])[0]
+    assert "truncated" in server.ask(["I will first read Reply A"])[0]
 
 
 def test_a_reasoning_model_that_refuses_the_usual_options_can_judge(server):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nemo_rl.engine.generate.block_pool import blocks_for
 from nemo_rl.engine.generate.generation import Generation
-from nemo_rl.engine.generate.lockstep import Work
+from nemo_rl.engine.generate.lockstep import NextPasses
 from nemo_rl.engine.generate.route_log import RouteLog, as_columns
 from nemo_rl.engine.generate.sampling import draw
 from nemo_rl.engine.kernels.attention import DecodeStep
@@ -139,14 +139,10 @@ class ModelRunner:
 
         tokens, mixing = (upload(packed.tokens), upload(packed.positions)), Mixing(store_and_attend, recur_and_store)
         for chunk in range(len(stage.chunks)):
-            x = (
-                None
-                if stage.begins(chunk)
-                else self._received(self._hidden.new_empty(packed.length, self._hidden.shape[1]))
-            )
-            x = stage.decode(
-                chunk, x, *tokens, mixing, routing := Routing(), upload(ends) if stage.ends(chunk) else None
-            )
+            x, routing, wanted = None, Routing(), upload(ends) if stage.ends(chunk) else None
+            if not stage.begins(chunk):
+                x = self._received(self._hidden.new_empty(packed.length, self._hidden.shape[1]))
+            x = stage.decode(chunk, x, *tokens, mixing, routing, wanted)
             self._pass_on(chunk, x)
             if self._log and routing.taken:
                 layers, routes = as_columns(routing.taken)
@@ -156,7 +152,7 @@ class ModelRunner:
             self._sample(self._logits(x)[upload(end_of_row)], slots, positions, seeds)
         return self._pending(self._outputs[None, :, : len(rows)].clone(), x, slots)
 
-    def decode(self, rows: Sequence[Generation], work: Work) -> Pending:
+    def decode(self, rows: Sequence[Generation], work: NextPasses) -> Pending:
         """Sample the next tokens of the rows, one in each pass. A pipeline takes one pass at a time."""
         count, recorded = len(rows), bool(self._record) and not work.prefills
         size = _graph_size(work.rows) if recorded else max(1, count if work.prefills else work.rows)
@@ -189,11 +185,8 @@ class ModelRunner:
 
     def _step(self, size: int, chunk: int, longest: int, even: bool) -> None:
         """Reads and writes fixed memory, and never waits for the device. A back end with graphs needs no `longest`."""
-        stage, (slots, positions, seeds), shape = (
-            self._stage,
-            self._inputs[:, :size],
-            self._stage.architecture.delta_net,
-        )
+        stage, shape = self._stage, self._stage.architecture.delta_net
+        slots, positions, seeds = self._inputs[:, :size]
         step = DecodeStep(self._cache, self._addresses, self._block_table, slots, positions, longest, stage.windows)
         delta_net = self._kernels.decode_delta_net(step, shape.key_size) if shape else None
         mixing = Mixing(self._kernels.decode_attention(step), delta_net)
@@ -209,10 +202,7 @@ class ModelRunner:
             self._hidden[:size] = x
 
     def _pass_on(self, chunk: int, hidden: Tensor) -> None:
-        """In an interleaved pipeline, a pass goes round the stages once for each chunk.
-
-        `_pending` ends its last round.
-        """
+        """A pass goes round an interleaved pipeline once for each chunk. `_pending` ends the last round."""
         if chunk < len(self._stage.chunks) - 1:
             dist.send(hidden, self._pipeline.peer(self._pipeline.rank + 1), self._pipeline.group)
 

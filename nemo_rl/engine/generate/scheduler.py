@@ -4,7 +4,7 @@ from collections import deque
 
 from nemo_rl.engine.generate.block_pool import BlockPool, blocks_for
 from nemo_rl.engine.generate.generation import Generation
-from nemo_rl.engine.generate.lockstep import Work, agree
+from nemo_rl.engine.generate.lockstep import NextPasses, agree
 from nemo_rl.engine.generate.model_runner import ModelRunner, Pending
 from nemo_rl.engine.model.stage import Stage
 from nemo_rl.errors import UserError
@@ -74,19 +74,22 @@ class Scheduler:
         while self._launch(expects_more=False).expects_more:
             pass
 
-    def _launch(self, expects_more: bool) -> Work:
+    def _launch(self, expects_more: bool) -> NextPasses:
         """Queue the next passes. Gives this replica's own work, and whether any replica expects more."""
         resuming = bool(self._waiting and self._waiting[0].blocks)
         admitted = self._admitted(resuming)
         rows, passes = ([], 1) if admitted else self._grown()
-        own = Work(len(rows), passes, bool(admitted), expects_more)
+        own = NextPasses(len(rows), passes, bool(admitted), expects_more)
         agreed = agree(own, self._experts)
         self.idle = not (agreed.passes or self._queued)
         if admitted:
             self._queue(admitted, self._runner.resume(admitted) if resuming else self._runner.prefill(admitted), 1)
         elif agreed.passes:
             pending = self._runner.decode(rows, agreed)
-            self._queue(rows, pending, agreed.passes) if rows else pending()
+            if rows:
+                self._queue(rows, pending, agreed.passes)
+            else:  # it only serves the replicas that share its experts
+                pending()
         return own._replace(expects_more=agreed.expects_more)
 
     def _admitted(self, resuming: bool) -> list[Generation]:

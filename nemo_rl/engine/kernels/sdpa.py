@@ -138,17 +138,13 @@ def decode_attention(step: DecodeStep) -> Attend:
         )
         # The query heads that share a KV head stand in as positions of one head.
         grouped, outputs = query.unflatten(1, (key.shape[1], -1)), []
-        for queries, index, mask in zip(
-            *(x.split(rows) for x in (grouped, indices, masks[windows[layer]])), strict=True
-        ):
-            keys, values = (
-                x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2) for x in stored
-            )
-            seen = (
-                (keys, values, mask)
-                if sinks is None
-                else _with_sinks(keys, values, mask, sinks.view(key.shape[1], -1, 1))
-            )
+        chunks = (x.split(rows) for x in (grouped, indices, masks[windows[layer]]))
+        for queries, index, mask in zip(*chunks, strict=True):
+            gathered = (x.index_select(0, index.flatten()).unflatten(0, index.shape) for x in stored)
+            keys, values = (x.transpose(1, 2) for x in gathered)
+            seen = keys, values, mask
+            if sinks is not None:
+                seen = _with_sinks(*seen, sinks.view(key.shape[1], -1, 1))
             outputs.append(scaled_dot_product_attention(queries, *seen))
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1, 2)
 

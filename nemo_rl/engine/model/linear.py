@@ -62,11 +62,8 @@ class MainGradLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *lora), (for_x, for_weight, for_bias, *more), ops = (
-            ctx.saved_tensors,
-            ctx.needs_input_grad,
-            kernels.on(grad.device),
-        )
+        (x, *lora), ops = ctx.saved_tensors, kernels.on(grad.device)
+        for_x, for_weight, for_bias, *more = ctx.needs_input_grad
         if for_weight:
             ops.add_matmul(ctx.weight.main_grad, grad.T, x)
         grads = [ops.linear(grad, ctx.weight.T) if for_x else None, None, grad.sum(0) if for_bias else None]
@@ -121,9 +118,10 @@ class RowLinear(tensor_parallel.RowParallelLinear, WithLoRA):
     def _decode(self, x: Tensor, residual: Tensor | None) -> Tensor:
         """The ranks' outputs are summed, so only the first adds the residual and the bias."""
         ops, first = kernels.on(x.device), self.tp_group.rank() == 0
-        output = (
-            ops.add_linear(residual, x, self.weight) if first and residual is not None else ops.linear(x, self.weight)
-        )
+        if first and residual is not None:
+            output = ops.add_linear(residual, x, self.weight)
+        else:
+            output = ops.linear(x, self.weight)
         output = output.add_(self.bias) if first and self.bias is not None else output
         self.add_lora_in_place(x, output)
         if self.tp_group.size() > 1:

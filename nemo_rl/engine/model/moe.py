@@ -54,15 +54,13 @@ class MixtureOfExperts(nn.Module):
         counts = _ends(experts, self._count).diff(prepend=experts.new_zeros(1, dtype=torch.int32))
         theirs = ranks.all_to_all(counts, *[[self.experts.count] * ranks.size] * 2)
         sent, received = torch.stack([counts, theirs]).view(2, ranks.size, -1).sum(2).tolist()
-        local = (torch.arange(self._count, device=x.device) % self.experts.count).repeat_interleave(
-            theirs, output_size=sum(received)
-        )
-        local, by_expert = local.sort(stable=True)
-        back = _inverse(by_expert)
-        output = self.experts(_permuted(ranks.all_to_all(copies, sent, received), by_expert, back), local)
-        return _combined(
-            _permuted(ranks.all_to_all(_permuted(output, back, by_expert), received, sent), inverse, order), weights
-        )
+        # The copies arrive by sender, and each sender's by expert. A grouped matmul needs them all by expert.
+        numbers = torch.arange(self._count, device=x.device) % self.experts.count
+        local, by_expert = numbers.repeat_interleave(theirs, output_size=sum(received)).sort(stable=True)
+        by_sender = _inverse(by_expert)
+        output = self.experts(_permuted(ranks.all_to_all(copies, sent, received), by_expert, by_sender), local)
+        returned = ranks.all_to_all(_permuted(output, by_sender, by_expert), received, sent)
+        return _combined(_permuted(returned, inverse, order), weights)
 
     def _on_all_tokens(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """For decoding: every rank applies its experts to the tokens of all. No shape depends on the routes."""
@@ -99,11 +97,9 @@ class LocalExperts(nn.Module):
 
         def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             output = ops.grouped_linear(x, weight.view(self.count, -1, weight.shape[1]), ends)
-            return (
-                output
-                if bias is None
-                else output + ops.take_rows(bias.view(self.count, -1), experts.clamp(max=self.count - 1))
-            )
+            if bias is None:
+                return output
+            return output + ops.take_rows(bias.view(self.count, -1), experts.clamp(max=self.count - 1))
 
         inner = project(x, self.up_weight, self.up_bias)
         inner = _clamped_glu(inner, *self._clamped) if self._clamped else glu(inner, self._activation)

@@ -87,10 +87,8 @@ def _pieces(segments: Sequence[Segment], reach: int) -> list[_Piece]:
         first, end = segment.tokens.start, segment.tokens.stop
         for start, stop in pairwise([first, *sorted(cut for cut in cuts if first < cut < end), end]):
             if parent := by_end.get(before):
-                history, level = (
-                    np.r_[parent.history, parent.tokens.start : parent.tokens.stop][-reach:],
-                    parent.level + 1,
-                )
+                history = np.r_[parent.history, parent.tokens.start : parent.tokens.stop][-reach:]
+                level = parent.level + 1
             else:
                 history, level = length + (-1 - before) * reach + np.arange(reach), 0
             by_end[stop - 1], before = _Piece(range(start, stop), history, before, level), stop - 1

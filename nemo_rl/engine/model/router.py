@@ -34,9 +34,9 @@ class Router(nn.Module):
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20) if self._shape.normalized else weights
         weights = weights if self._shape.scale == 1 else weights * self._shape.scale
         routing.taken[self._number] = chosen
-        return chosen, weights if routing.token_counts is None else self._measured(
-            weights, scores, own, chosen, routing
-        )
+        if routing.token_counts is not None:
+            weights = self._measured(weights, scores, own, chosen, routing)
+        return chosen, weights
 
     def _choose(self, scores: Tensor) -> Tensor:
         shape = self._shape
@@ -44,9 +44,8 @@ class Router(nn.Module):
         if shape.kept_groups < shape.groups:  # a group counts as the sum of its two best
             by_group = scores.unflatten(1, (shape.groups, -1))
             best = by_group.topk(2).values.sum(2).topk(shape.kept_groups).indices
-            scores = (
-                by_group + torch.full_like(by_group[:, :, 0], -torch.inf).scatter_(1, best, 0)[:, :, None]
-            ).flatten(1)
+            mask = torch.full_like(by_group[:, :, 0], -torch.inf).scatter_(1, best, 0)
+            scores = (by_group + mask[:, :, None]).flatten(1)
         return scores.topk(shape.per_token).indices
 
     def _measured(self, weights: Tensor, scores: Tensor, own: Tensor, chosen: Tensor, routing: Routing) -> Tensor:

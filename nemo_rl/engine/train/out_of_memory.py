@@ -22,10 +22,8 @@ class _RanOutElsewhere(Exception):
 
 class MemoryGuard:
     def __init__(self, topology: Topology) -> None:
-        self._world, self._can_agree = (
-            topology.world,
-            topology.data.size == topology.world.size and topology.expert.size == 1,
-        )
+        self._world = topology.world
+        self._can_agree = topology.data.size == topology.world.size and topology.expert.size == 1
         self._has_agreed = False
 
     def before_reduction(self) -> None:

@@ -17,10 +17,8 @@ from nemo_rl.models.families.llama import (
 
 
 def _describe(config: Any) -> Architecture:
-    layers, gate = (
-        frozenset(range(config.num_hidden_layers)),
-        (getattr(config, "swiglu_alpha", 1.702), config.swiglu_limit),
-    )
+    layers = frozenset(range(config.num_hidden_layers))
+    gate = getattr(config, "swiglu_alpha", 1.702), config.swiglu_limit
     experts = Experts(
         layers, config.num_local_experts, config.num_experts_per_tok, config.intermediate_size, bias=True, clamped=gate
     )

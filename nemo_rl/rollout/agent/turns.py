@@ -27,7 +27,7 @@ from nemo_rl.rollout.trajectory import RolloutGroup, Trajectory, Transcript, joi
 _MAX_CALLS = 32  # of one turn, each of which takes a thread
 
 
-class Job(NamedTuple):
+class ToolJob(NamedTuple):
     future: Future[Any]
     conclude: Callable[[Any], Trajectory]  # takes the future's result
 
@@ -52,7 +52,7 @@ class Agent:
         finally:
             self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def begin(self, group: RolloutGroup, member: int) -> Job:
+    def begin(self, group: RolloutGroup, member: int) -> ToolJob:
         """Make the episode's environment, which may add to its prompt."""
 
         def conclude(observation: str | None) -> Trajectory:
@@ -67,7 +67,7 @@ class Agent:
                 )
             return replace(trajectory, prompt=prompt)
 
-        return Job(self._threads.submit(self._reset, group, member), conclude)
+        return ToolJob(self._threads.submit(self._reset, group, member), conclude)
 
     def _reset(self, group: RolloutGroup, member: int) -> str | None:
         if not self.has_environment:
@@ -86,7 +86,7 @@ class Agent:
             raise UserError(f"the environment's {RESET} must return a string or None, not {observation!r:.60}")
         return observation and encodable(observation)
 
-    def answer(self, group: RolloutGroup, member: int, max_new_tokens: int) -> Job:
+    def answer(self, group: RolloutGroup, member: int, max_new_tokens: int) -> ToolJob:
         """The model has ended a turn. The trajectory that results is unfinished if another turn follows."""
         trajectory, environment = group.trajectories[member], group.environments.get(member)
         assert trajectory.transcript and group.row.conversation
@@ -109,13 +109,13 @@ class Agent:
         if last or trajectory.finish == "length" or not (calls or self._toolbox.has_user):
             done: Future[Any] = Future()
             done.set_result(None)
-            return Job(done, lambda _: replace(trajectory, finish="turns") if calls else trajectory)
+            return ToolJob(done, lambda _: replace(trajectory, finish="turns") if calls else trajectory)
         if not calls:
             future = self._threads.submit(self._call_method, environment, USER, {"content": message["content"]})
-            return Job(future, lambda result: self._with_user(group, trajectory, result, max_new_tokens))
+            return ToolJob(future, lambda result: self._with_user(group, trajectory, result, max_new_tokens))
         calls = [self._vetted(call, number) for number, call in enumerate(calls)]
         results = self._threads.submit(self._call_all, environment, calls)
-        return Job(results, lambda found: self._with_results(group, trajectory, calls, found, max_new_tokens))
+        return ToolJob(results, lambda found: self._with_results(group, trajectory, calls, found, max_new_tokens))
 
     def _vetted(self, call: ToolCall, number: int) -> ToolCall:
         if call.fault:

@@ -155,15 +155,15 @@ class Classifier:
     def _encode(self, samples: Sequence[Sample], limit: int) -> list[list[int]]:
         """A reward model of ours that learned from plain strings is given what it saw then."""
         if self._pretrained and self._pretrained.exported.get("chat") == 0:
-            dialogues = [self._codec.dialogue([_plain(sample, ""), sample.output]) for sample in samples]
+            dialogues = [self._encoder.dialogue([_plain(sample, ""), sample.output]) for sample in samples]
             return [[token for span in spans for token in span.ids][-limit:] for spans in dialogues]
         if self._tokenizer.chat_template:
-            return [self._codec.encode(self._templated(sample))[-limit:] for sample in samples]
+            return [self._encoder.encode(self._templated(sample))[-limit:] for sample in samples]
         texts = [_plain(sample, sample.output) for sample in samples]
         return self._tokenizer(texts, truncation=True, max_length=limit)["input_ids"]
 
     @cached_property
-    def _codec(self) -> ChatEncoder:
+    def _encoder(self) -> ChatEncoder:
         if self._pretrained:
             return ChatEncoder.of(self._pretrained, self._date)
         tokenizer = self._tokenizer
@@ -172,7 +172,7 @@ class Classifier:
 
     def _templated(self, sample: Sample) -> str:
         """The policy cannot forge a turn for it: markers that a completion spells out stay text."""
-        prompt, template = sample.row.prompt or "", self._codec.template
+        prompt, template = sample.row.prompt or "", self._encoder.template
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         # Many templates refuse tool turns, so of an episode that has any, it reads only the last turn.
         takes_all = not any("tool_calls" in turn or turn["role"] == "tool" for turn in sample.chat)

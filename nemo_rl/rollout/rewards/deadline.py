@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from nemo_rl.errors import UserError, descendants, exits, kill_descendants
+from nemo_rl.errors import UserError, exits
+from nemo_rl.processes import descendants, kill_descendants
 
 _GRACE_SECONDS = 10
 

@@ -190,7 +190,7 @@ def _read(response: Any) -> Verdict:
     try:
         choice = response.json()["choices"][0]
         if choice.get("finish_reason") == "length":
-            return "the judge's answer was cut off. Raise judge.max_tokens, or the server's own limit."
+            return "the judge's answer was truncated. Raise judge.max_tokens, or the server's own limit."
         text = redacted(choice["message"]["content"]).rpartition("</think>")[2].strip()
     except (ValueError, LookupError, TypeError, AttributeError):
         return f"the judge's server sent no chat completion: {redacted(response.text)!r:.200}"

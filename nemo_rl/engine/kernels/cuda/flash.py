@@ -26,16 +26,16 @@ class FlashAttention:
         def is_long(segment: Segment) -> bool:
             return cudnn and not (window or len(segment.prefix)) and len(segment.tokens) >= LONG_ROW
 
-        self._runs: list[_Run | None] = []  # of neighbouring segments, or None for one long row
+        self._batches: list[_Segments | None] = []  # of neighbouring segments, or None for one long row
         self._sizes: list[int] = []
         for long, members in groupby(segments, is_long):
-            for run in [[segment] for segment in members] if long else [list(members)]:
-                self._runs.append(None if long else _Run(run, window, upload))
-                self._sizes.append(run[-1].tokens.stop - run[0].tokens.start)
+            for batch in [[segment] for segment in members] if long else [list(members)]:
+                self._batches.append(None if long else _Segments(batch, window, upload))
+                self._sizes.append(batch[-1].tokens.stop - batch[0].tokens.start)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
-        parts = zip(self._runs, *(self._split(x) for x in (query, key, value)), strict=True)
-        outputs = [run(q, k, v, key, value, sinks) if run else _by_cudnn(q, k, v) for run, q, k, v in parts]
+        parts = zip(self._batches, *(self._split(x) for x in (query, key, value)), strict=True)
+        outputs = [batch(q, k, v, key, value, sinks) if batch else _by_cudnn(q, k, v) for batch, q, k, v in parts]
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _split(self, x: Tensor) -> Sequence[Tensor]:
@@ -73,7 +73,7 @@ class _Call:
         return torch.ops.aten._flash_attention_backward(*tensors, *self._arguments, *state, **self._window)
 
 
-class _Run:
+class _Segments:
     def __init__(self, segments: Sequence[Segment], window: int | None, upload: _Upload) -> None:
         queries = keys = [len(segment.tokens) for segment in segments]
         prefixed = [segment for segment in segments if len(segment.prefix)]
@@ -104,7 +104,7 @@ class _Merged(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        run: _Run,
+        batch: _Segments,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -112,37 +112,41 @@ class _Merged(torch.autograd.Function):
         values: Any,
         sinks: Tensor | None,
     ) -> Tensor:
-        output, own, *ctx.own_state = run.own.forward(query, key, value)
+        output, own, *ctx.own_state = batch.own.forward(query, key, value)
         total = own if sinks is None else torch.logaddexp(own, sinks.float()[:, None])
         if keys is not None:
-            other, theirs, *ctx.prefix_state = run.prefix.forward(query[run.rows], keys, values)
-            merged = torch.logaddexp(total[:, run.rows], theirs)
-            total = total.index_copy(1, run.rows, merged)
+            other, theirs, *ctx.prefix_state = batch.prefix.forward(query[batch.rows], keys, values)
+            merged = torch.logaddexp(total[:, batch.rows], theirs)
+            total = total.index_copy(1, batch.rows, merged)
         if total is not own:
             output = output * (own - total).exp().T[:, :, None]
             if keys is not None:
-                output.index_add_(0, run.rows, other * (theirs - merged).exp().T[:, :, None])
+                output.index_add_(0, batch.rows, other * (theirs - merged).exp().T[:, :, None])
             output = output.to(query.dtype)
-        ctx.run = run
+        ctx.batch = batch
         ctx.save_for_backward(query, key, value, keys, values, sinks, output, total)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value, keys, values, sinks, output, total), run, grad = (
-            ctx.saved_tensors,
-            ctx.run,
-            grad.contiguous(),
-        )
-        for_query, *for_own = run.own.backward(grad, query, key, value, output, total, state=ctx.own_state)
+        query, key, value, keys, values, sinks, output, total = ctx.saved_tensors
+        batch, grad = ctx.batch, grad.contiguous()
+        for_query, *for_own = batch.own.backward(grad, query, key, value, output, total, state=ctx.own_state)
         for_prefix, for_sinks = [None, None], None
         if keys is not None:
-            tensors = grad[run.rows], query[run.rows], keys, values, output[run.rows], total[:, run.rows].contiguous()
-            more, *for_prefix = run.prefix.backward(*tensors, state=ctx.prefix_state)
-            for_query.index_add_(0, run.rows, more)
+            tensors = (
+                grad[batch.rows],
+                query[batch.rows],
+                keys,
+                values,
+                output[batch.rows],
+                total[:, batch.rows].contiguous(),
+            )
+            more, *for_prefix = batch.prefix.backward(*tensors, state=ctx.prefix_state)
+            for_query.index_add_(0, batch.rows, more)
         if sinks is not None:
-            shares = (sinks.float()[:, None] - total).exp()
-            for_sinks = -(shares * (grad.float() * output).sum(2).T).sum(1).to(sinks.dtype)
+            weights = (sinks.float()[:, None] - total).exp()
+            for_sinks = -(weights * (grad.float() * output).sum(2).T).sum(1).to(sinks.dtype)
         return None, for_query, *for_own, *for_prefix, for_sinks
 
 

@@ -153,16 +153,12 @@ def _normed_rope_backward(
         head = start + tl.arange(0, together)[:, None]
         real, is_query = (head < heads) & (pairs < half), head < queries
         given = x + token * token_stride + head.to(tl.int64) * head_stride + pairs * stride
-        first, second = (
-            tl.load(given, real, 0.0).to(tl.float32),
-            tl.load(given + half * stride, real, 0.0).to(tl.float32),
-        )
+        first = tl.load(given, real, 0.0).to(tl.float32)
+        second = tl.load(given + half * stride, real, 0.0).to(tl.float32)
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / (2 * half) + eps)
         first, second, places = first * scale, second * scale, (token * heads + head) * 2 * half + pairs
-        one, other = (
-            tl.load(grad + places, real, 0.0).to(tl.float32),
-            tl.load(grad + places + half, real, 0.0).to(tl.float32),
-        )
+        one = tl.load(grad + places, real, 0.0).to(tl.float32)
+        other = tl.load(grad + places + half, real, 0.0).to(tl.float32)
         one, other = one * c + other * s, other * c - one * s
         query_first += tl.where(is_query, one * first, 0.0)
         query_second += tl.where(is_query, other * second, 0.0)
@@ -184,6 +180,5 @@ def _normed_rope_backward(
 def _gains(
     for_queries: tl.tensor, for_keys: tl.tensor, is_query: tl.tensor, columns: tl.tensor, real: tl.tensor
 ) -> tl.tensor:
-    return tl.where(is_query, tl.load(for_queries + columns, real, 0.0), tl.load(for_keys + columns, real, 0.0)).to(
-        tl.float32
-    )
+    gains = tl.where(is_query, tl.load(for_queries + columns, real, 0.0), tl.load(for_keys + columns, real, 0.0))
+    return gains.to(tl.float32)
