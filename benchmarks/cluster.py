@@ -5,6 +5,7 @@ beneath `torch.distributed`, and send what real ones would. The model's passes a
 sampler gives ready-made completions, and a micro-batch's log-probs are zeros.
 """
 
+import gc
 import pickle
 import signal
 import time
@@ -178,6 +179,7 @@ def measure(ranks: int, completions: int, mean_length: int, home: Path) -> dict[
         algorithm.join(run, None)
         algorithm.trainer = SimpleNamespace(global_step=0)
         algorithm.configure_model()
+        gc.freeze()  # as the command line does
         for _ in range(2):
             world.received.clear()
             began = time.perf_counter()

@@ -66,7 +66,7 @@ def data(bench: Bench) -> Iterator[dict]:
     for rows, answers, processes in ((count, 1, 1), (count, 1, 2), (count // 5, 5, 1), (10 * count, 1, 1)):
         path = preparing.make_chats(home / f"{rows}.jsonl", rows, answers)
         ours = measure("ours", path, processes)
-        row = {"Chats": f"{rows:,}", "Answers each": answers, "Processes": processes, "Ours, s": ours["seconds"]}
+        row = {"Chats": f"{rows:,}", "Trained turns": answers, "Processes": processes, "Ours, s": ours["seconds"]}
         row |= {"Ours, GiB": ours["peak"], "Cache / file": ours["size"]}
         if rows <= count:
             peer = measure("trl", path, processes)["seconds"]
