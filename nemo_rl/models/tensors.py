@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from nemo_rl.models.weight import TensorSlice
 INDEX_FILE = "model.safetensors.index.json"
 
 Index = Mapping[str, Mapping[str, list[int]]]  # for each file's name, the shape of each of its keys
+_BYTES_WHILE_OPEN, _MOST_OPEN_FILES = 64 << 20, 64
 
 
 def header(path: Path) -> dict[str, list[int]]:
@@ -29,6 +31,27 @@ def header(path: Path) -> dict[str, list[int]]:
         raise UserError(f"cannot read {path}: {error}") from error
 
 
+class _OpenFiles:
+    """Opening a file parses its whole header, so the files that were read last stay open.
+
+    The pages that were read stay in memory for as long as their file is open, so all are closed now and then.
+    """
+
+    def __init__(self) -> None:
+        self._files: dict[Path, Any] = {}
+        self._bytes_read = 0
+
+    def read(self, path: Path, key: str, part: Any) -> Tensor:
+        """All of a tensor if `part` is `...`, and otherwise those slices of it."""
+        if path not in self._files:
+            self._files[path] = safe_open(path, "pt")
+        tensor = self._files[path].get_tensor(key) if part is ... else self._files[path].get_slice(key)[part]
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > _BYTES_WHILE_OPEN or len(self._files) > _MOST_OPEN_FILES:
+            self._files, self._bytes_read = {}, 0
+        return tensor
+
+
 class TensorFiles:
     """A key is a tensor's name, or `name@row,column` for the slice that starts there."""
 
@@ -36,6 +59,7 @@ class TensorFiles:
         """With an `index`, a file is opened only when a tensor is read from it."""
         self._slices: dict[str, list[tuple[Path, str, tuple[int, ...], list[int]]]] = defaultdict(list)
         self._derived: dict[str, Callable[..., Tensor]] = {}
+        self._open = _OpenFiles()
         self.shapes: dict[str, tuple[int, ...]] = {}
         for path in paths:
             sizes = index[path.name] if index else header(path)
@@ -61,12 +85,7 @@ class TensorFiles:
         if derived := self._derived.get(name):
             return lambda part: derived() if part is ... else derived(part)
         path, key, *_ = self._slices[name][0]
-
-        def read(part: Any) -> Tensor:
-            with safe_open(path, "pt") as file:
-                return file.get_tensor(key) if part is ... else file.get_slice(key)[part]
-
-        return read
+        return partial(self._open.read, path, key)
 
     def derive(self, name: str, shape: Iterable[int], make: Callable[..., Tensor]) -> None:
         """Have a function make the tensor whenever it is read."""
@@ -89,8 +108,7 @@ class TensorFiles:
                     tuple(slice(a - at, b - at) for a, b, at in zip(low, high, corner, strict=True))
                     for corner in (offset, piece.offset)
                 )
-                with safe_open(path, "pt") as file:
-                    filled += piece.view[ours].copy_(file.get_slice(key)[theirs]).numel()
+                filled += piece.view[ours].copy_(self._open.read(path, key, theirs)).numel()
         if filled != piece.view.numel():
             raise UserError(f"the stored tensor {piece.name} is missing or incomplete")
 

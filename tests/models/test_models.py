@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -134,6 +135,17 @@ def test_sharded_files_and_names_without_the_trunk_read_alike(models, tmp_path):
     for folder in ("sharded", "bare"):
         files = PretrainedModel(str(tmp_path / folder)).tensors
         torch.testing.assert_close({name: files.read(name) for name in files.shapes}, want)
+
+
+def test_a_file_of_many_tensors_is_not_parsed_again_for_each(tmp_path, monkeypatch):
+    """A mixture's checkpoint has tens of thousands, and each opening parses the keys of all."""
+    want, opened = {f"expert.{n}": torch.full((4, 4), float(n)) for n in range(300)}, []
+    save_file(want, tmp_path / "many.safetensors")
+    files = TensorFiles([tmp_path / "many.safetensors"])
+    monkeypatch.setattr("nemo_rl.models.tensors.safe_open", lambda *x: opened.append(x) or safe_open(*x))
+    monkeypatch.setattr("nemo_rl.models.tensors._BYTES_WHILE_OPEN", 100 * 64 - 1)
+    torch.testing.assert_close({name: files.read(name) for name in want}, want, atol=0, rtol=0)
+    assert len(opened) == 3
 
 
 def test_heads_of_another_algorithm_are_not_silently_dropped(models):
