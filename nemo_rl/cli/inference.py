@@ -25,6 +25,7 @@ from nemo_rl.settings import Location, Settings, flatten, merge
 
 _INHERITED = ("task", "algorithm", "data", "batch", "generation", "rollout", "reward", "completions", "judge")
 _RENDERING = ("system_prompt", "chat_template_kwargs", "end_every_answer")
+_ROUND_ROWS = 8192  # that are completed together. It is fixed, so that the samples do not depend on the layout.
 
 
 class GenerateSettings(Settings):
@@ -92,6 +93,8 @@ def generate(given: Mapping[str, Any], checkpoint: str | None, options: Mapping[
         raise UserError("output=FILE takes the completions to prompts=FILE")
     if output and (output.exists() or not output.absolute().parent.is_dir()):
         raise UserError(f"output={output} must be a new file in a folder that exists")
+    if output and _partial(output).exists():
+        raise UserError(f"{_partial(output)} has the completions of a job that did not finish. Move it or delete it.")
     values, stored = _settings(given, checkpoint, scored=False)
     kind = algorithm_class((values.get("algorithm") or {}).get("_target_", "sft"))
     if kind.answers == "ranked":
@@ -109,11 +112,7 @@ def generate(given: Mapping[str, Any], checkpoint: str | None, options: Mapping[
         if chosen.get("format") == "chat" and settings.chat is None and algorithm.encoder.template.is_instruct:
             chosen = {"format": "auto"}  # which leaves a rendered prompt alone
         data, longest = job.config.data.model_copy(update=chosen), algorithm.generation.evaluation.max_new_tokens
-        reader = algorithm.prompt_reader(
-            settings=data,
-            max_length=algorithm.context_length,
-            max_new_tokens=longest,
-        )
+        reader = algorithm.prompt_reader(settings=data, max_length=algorithm.context_length, max_new_tokens=longest)
         rows = reader.all(Records("prompts", [settings.prompts])) if settings.prompts else None
         strategy = cast(MegatronStrategy, trainer.strategy)
         with strategy.running("generate"), signals.obeying():
@@ -121,15 +120,35 @@ def generate(given: Mapping[str, Any], checkpoint: str | None, options: Mapping[
             algorithm.configure_model()
             if stored:
                 checkpoints.load(strategy, algorithm, stored)
-            _converse(strategy, algorithm, reader) if rows is None else _complete(algorithm, rows, output)
+            if rows is None:
+                _converse(strategy, algorithm, reader)
+            else:
+                _complete(algorithm, rows, output)
+
+
+def _partial(output: Path) -> Path:
+    return output.with_name(f"{output.name}.partial")
 
 
 def _complete(algorithm: Algorithm, rows: list[Row], output: Path | None) -> None:
-    rollouts = algorithm.rollouts.for_evaluation(rows, algorithm.generation.evaluation, algorithm.steer)
-    lines = [json.dumps(rollouts.described(number), ensure_ascii=not output) for number in range(len(rows))]
+    """The completions are written round by round, so that a job which is killed keeps those that it has made."""
+    for number, first in enumerate(range(0, len(rows), _ROUND_ROWS)):
+        own = rows[first : first + _ROUND_ROWS]
+        rollouts = algorithm.rollouts.for_evaluation(own, algorithm.generation.evaluation, algorithm.steer, number)
+        if not console.is_rank_zero():
+            continue
+        lines = [json.dumps(rollouts.described(n), ensure_ascii=not output) for n in range(len(own))]
+        if not output:
+            console.say("\n".join(lines))
+            continue
+        with _partial(output).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(f"{line}\n" for line in lines)
+        storage.sync(_partial(output))
+        if first + len(own) < len(rows):
+            console.say(f"{first + len(own)} of {len(rows)} completions are in {_partial(output)}")
     if output and console.is_rank_zero():
-        storage.write_text(output, "".join(f"{line}\n" for line in lines))
-    console.say(f"Wrote {len(lines)} completions to {output}" if output else "\n".join(lines))
+        _partial(output).rename(output)
+        console.say(f"Wrote {len(rows)} completions to {output}")
 
 
 def _converse(strategy: MegatronStrategy, algorithm: Algorithm, reader: Reader) -> None:

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -227,9 +227,19 @@ class ChatEncoder:
             return None
         window = max(len(stop.encode()) for stop in stops) + 1  # a token has at least one byte
 
-        def stopped(tokens: list[int]) -> bool:
+        endings = {stop[-1] for stop in stops} | {"\N{REPLACEMENT CHARACTER}"}  # which a part of a character reads as
+
+        def text_of(tokens: list[int]) -> str:
             # A token goes first because some tokenizers drop the leading space of whatever does.
-            text = self.decode([self.eos, *tokens[-window:]])[len(self.decode([self.eos])) :]
+            return self.decode([self.eos, *tokens])[len(self.decode([self.eos])) :]
+
+        @cache
+        def may_end_one(token: int) -> bool:
+            """Decoding after every token of a thousand rows would take longer than a GPU's pass over them."""
+            return not endings.isdisjoint(text_of([token]))
+
+        def stopped(tokens: list[int]) -> bool:
+            text = text_of(tokens[-window:]) if may_end_one(tokens[-1]) else ""
             return any(stop in text for stop in stops)
 
         return stopped

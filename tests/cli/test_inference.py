@@ -12,6 +12,7 @@ import pytest
 import tiny
 
 from nemo_rl import cli
+from nemo_rl.rollout.source import RolloutSource
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 TESTS = Path(__file__).parents[1]
@@ -101,6 +102,24 @@ def test_generate_from_a_file_a_moved_export_and_a_chat(models, capsys, monkeypa
         json.loads(capsys.readouterr().out)["output"] + "\nerror: no completion to prompts that are longer"
     )
     assert not Path("runs").exists()
+
+
+def test_a_generation_that_fails_keeps_its_finished_rounds(models, capsys, monkeypatch):
+    monkeypatch.setattr("nemo_rl.cli.inference._ROUND_ROWS", 2)
+    Path("prompts.txt").write_text("a\nb\na\nb\nc\n")
+    command = ["generate", f"model.path={models['gpt2']}", "prompts=prompts.txt", "generation.max_new_tokens=9"]
+    cli.main([*command, "output=whole.jsonl"])
+    whole = tiny.read_jsonl(Path("whole.jsonl"))
+    assert [row["prompt"] for row in whole] == list("ababc") and whole[:2] != whole[2:4]
+    assert not Path("whole.jsonl.partial").exists()
+
+    complete = RolloutSource.for_evaluation
+    monkeypatch.setattr(RolloutSource, "for_evaluation", lambda *x: complete(*x) if len(x[1]) == 2 else 1 / 0)
+    for message in ("ZeroDivisionError", "a job that did not finish"):
+        with pytest.raises(SystemExit):
+            cli.main([*command, "output=out.jsonl"])
+        assert message in capsys.readouterr().err
+        assert tiny.read_jsonl(Path("out.jsonl.partial")) == whole[:4] and not Path("out.jsonl").exists()
 
 
 @pytest.mark.parametrize(

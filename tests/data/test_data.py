@@ -2,6 +2,7 @@
 
 import shutil
 
+import chats
 import jobs
 import numpy as np
 import pytest
@@ -92,6 +93,19 @@ def test_a_tokenizer_that_prepends_a_space_neither_adds_nor_loses_one(models, tm
     encoder = ChatEncoder.of(PretrainedModel(str(path)))
     assert encoder.completion_text(np.array(encoder.encode("a")), [8, 4], ()) == " ba"
     assert encoder.stopper([" b"])([8])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_completion_stops_at_the_first_token_that_completes_a_stop_string(seed, tmp_path):
+    """The tokenizer has a token for each byte, so most of these characters take several."""
+    encoder = ChatEncoder.of(PretrainedModel(tiny.save_chat_model(tmp_path, chats.template("qwen3"))))
+    random, characters = np.random.default_rng(seed), list("ab é日😀\n")
+    for _ in range(40):
+        stops = ["".join(random.choice(characters, random.integers(1, 3))) for _ in range(2)]
+        ids, stopped = encoder.encode("".join(random.choice(characters, 30))), encoder.stopper(stops)
+        ends = range(1, len(ids) + 1)
+        want = next((end for end in ends if any(stop in encoder.decode(ids[:end]) for stop in stops)), None)
+        assert next((end for end in ends if stopped(ids[:end])), None) == want
 
 
 ASKED = "<s><turn>u\nhi</s>\n<turn>a\n"
