@@ -74,16 +74,19 @@ class ILQL(Algorithm):
             self.policy.measure_head_inputs(self._calibration_batch)
 
     def prepare(self, batch: Batch) -> Batch:
+        # Each bootstrap adds the expectile's optimism and V's error, so `auto` has about one in a row of any length.
+        tokens, given = batch.lengths, self.settings.td_lambda
+        td_lambda = 1 - 1 / tokens if given == "auto" else torch.full_like(tokens, given, dtype=torch.float32)
+        return batch.add(td_lambda=td_lambda).add_by_chunk(self._token_rewards)
+
+    def _token_rewards(self, batch: Batch) -> dict[str, Tensor]:
         rewards = batch.last * batch["rewards"][:, None]
         for row, episode in enumerate(batch.episodes):
             if episode.token_rewards is not None:
                 rewards[row, : episode.num_trained] = torch.from_numpy(episode.token_rewards)
         # The mean comes off once, at the end. Taken off each turn, it would change what a further turn is worth.
         rewards = (rewards - batch.last.double() * self.state["reward_mean"]) / self.state["reward_std"]
-        # Each bootstrap adds the expectile's optimism and V's error, so `auto` has about one in a row of any length.
-        tokens, given = batch.lengths, self.settings.td_lambda
-        td_lambda = 1 - 1 / tokens if given == "auto" else torch.full_like(tokens, given, dtype=torch.float32)
-        return batch.add(token_rewards=rewards.float(), td_lambda=td_lambda)
+        return {"token_rewards": rewards.float()}
 
     def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:
         s, mean, v, td_lambda = self.settings, batch.token_mean, output["v"], batch["td_lambda"][:, None]

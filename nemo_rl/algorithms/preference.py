@@ -53,5 +53,4 @@ class Referenced(Algorithm):
         return batch.add(reference=known[rows, sides])
 
     def starting_logprobs(self, episodes: Sequence[Episode]) -> Tensor:
-        batch = make_experience(episodes, reference=self.policy)
-        return batch.exact_row_sum(batch["reference_logprobs"])
+        return make_experience(episodes, reference=self.policy).exact_row_sums_of("reference_logprobs")

@@ -151,6 +151,13 @@ class Batch:
         """The same however much padding there is, so that a model and its equal reference differ by exactly 0."""
         return self.row_sum(values.double()).float()
 
+    def exact_row_sums_of(self, name: str) -> Tensor:
+        """`exact_row_sum` of a per-token column, without padding the whole batch."""
+        sums = torch.empty(len(self), dtype=torch.float32, device=self.device)
+        for rows, chunk in self.chunks():
+            sums[rows] = chunk.exact_row_sum(chunk[name])
+        return sums
+
     def row_average(self, values: Tensor) -> Tensor:
         return self.row_sum(values) / self.lengths
 

@@ -16,7 +16,7 @@ from nemo_rl.algorithms.ppo import adapt
 from nemo_rl.engine.model.stage import Stage
 from nemo_rl.errors import UserError
 from nemo_rl.rollout.experience import make_experience
-from nemo_rl.types.batch import Ragged
+from nemo_rl.types.batch import Batch, Ragged
 from nemo_rl.types.episode import Episode
 from nemo_rl.types.policy import Output
 
@@ -97,6 +97,18 @@ def test_a_cap_that_cuts_most_completions_is_logged_and_named_once(models, tmp_p
     jobs.fit(case("rloo", models, generation={"max_new_tokens": 1, "eos_ids": []}), tmp_path)
     assert capsys.readouterr().out.count("truncated at generation.max_new_tokens=1") == 1
     assert max(row.get("rollout/cut_share", 0) for row in jobs.metrics(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("name", ["ilql", "dpo", "kto"])
+def test_one_long_evaluation_row_does_not_pad_all_the_others(name, models, tmp_path, monkeypatch):
+    monkeypatch.setattr("nemo_rl.types.batch._CHUNK_ELEMENTS", 200)
+    sizes, mask = [], Batch.mask.func
+    monkeypatch.setattr(Batch, "mask", property(lambda batch: sizes.append(len(batch) * batch.width) or mask(batch)))
+    rows = [{"prompt": "a", "chosen": "b" * (1 if n else 40), "rejected": "c", "reward": n % 2} for n in range(200)]
+    job = case(name, models, trainer={"max_steps": 1}) | {"eval": rows}
+    jobs.fit(job, tmp_path)
+    assert math.isfinite(jobs.metrics(tmp_path)[-1]["eval/loss"])
+    assert max(sizes) < len(rows) * 40 / 2
 
 
 def test_ilql_rewards_only_the_last_action_and_stays_finite(models):
