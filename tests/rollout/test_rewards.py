@@ -1,5 +1,6 @@
 """Reward functions and classifiers."""
 
+import threading
 import time
 
 import engines
@@ -11,7 +12,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
-from nemo_rl.rollout.rewards.arguments import Sample
+from nemo_rl.rollout.rewards.arguments import Sample, copied
 from nemo_rl.rollout.rewards.manager import RewardManager, RewardSettings
 
 OUTPUTS = ["one", "a longer one", "bad", "", "five", "six"]
@@ -22,6 +23,15 @@ def score(workers=1, group_size=1, **settings):
     reward_manager = RewardManager(RewardSettings.parse(settings, "reward"))
     reward_manager.load(engines.context())
     return reward_manager.score(engines.ranks_in_turn(workers), SAMPLES, None, group_size)
+
+
+def test_a_nested_column_is_copied_at_every_depth_and_a_lock_in_it_is_shared():
+    column = {"tests": [{"input": [1, 2], "weights": np.ones(2)}], "lock": threading.Lock()}
+    own = copied(column)
+    own["tests"][0]["input"].clear()
+    own["tests"][0]["weights"][0] = 5
+    assert (column["tests"][0]["input"], column["tests"][0]["weights"].tolist()) == ([1, 2], [1, 1])
+    assert own["lock"] is column["lock"]
 
 
 def test_functions_get_the_arguments_that_they_accept():

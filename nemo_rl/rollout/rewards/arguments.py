@@ -9,6 +9,7 @@ import numpy as np
 
 from nemo_rl.data.messages import Chat
 from nemo_rl.data.rows import Row
+from nemo_rl.imports import uncollected
 
 # verl's names for a call on one sample, and for a call on many.
 VERL_NAMES = {
@@ -18,6 +19,7 @@ VERL_NAMES = {
     "extra_info": "extra_infos",
 }
 VERL_COLUMNS = ("data_source", "reward_model", "ground_truth", "extra_info")
+_IMMUTABLE = frozenset({str, int, float, bool, type(None)})
 
 
 class Sample:
@@ -112,15 +114,21 @@ def column(name: str) -> _Getter:
     return lambda sample: sample.row.extra.get(name)
 
 
+@uncollected()  # the copies may be millions of small objects, none of which is garbage
 def values(getter: _Getter, samples: Sequence[Sample]) -> Tracked:
     """The samples of a group share their row, and a function may change what it gets, so each has a copy."""
     return Tracked(copied(getter(sample)) for sample in samples)
 
 
 def copied(value: Any) -> Any:
-    """A value that cannot be copied, such as a client with a lock, is shared."""
-    if type(value) is list and set(map(type, value)) <= {int, str}:  # `deepcopy` is slow on thousands of ids
-        return value.copy()
+    """A value that cannot be copied, such as a client with a lock, is shared.
+
+    Lists and dicts are copied here, since `deepcopy` is slow on thousands of token ids or unit tests.
+    """
+    if type(value) is list:
+        return [x if type(x) in _IMMUTABLE else copied(x) for x in value]
+    if type(value) is dict:
+        return {key: x if type(x) in _IMMUTABLE else copied(x) for key, x in value.items()}
     try:
         return copy.deepcopy(value)
     except TypeError:
