@@ -31,18 +31,24 @@ class DataSettings(Settings):
     train: Annotated[tuple[Location, ...], BeforeValidator(listed)] = ()
     """The training data: one or more files, glob patterns, folders or Hub data sets."""
     eval: Annotated[tuple[Location, ...], BeforeValidator(listed)] = ()
-    """The evaluation data, in the forms of `data.train`. With none, a reward is tried on up to 64 training prompts."""
+    """The evaluation data, in any form that `data.train` takes.
+
+    If there is none, a run with a reward evaluates on up to 64 of its training prompts.
+    """
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The fraction of the training rows to hold out for evaluation, if there is no `data.eval`."""
     eval_replies: NonNegativeInt | Literal["auto"] | None = "auto"
-    """How many evaluation rows get a completion; `null` for all. `auto` is 256, or 16 if nothing scores them."""
+    """The number of evaluation rows that get a sampled completion, or `null` for all.
+
+    `auto` is 256, or 16 if there is no reward, metric or judge to score them.
+    """
     columns: ColumnSettings = ColumnSettings()
     format: Literal["auto", "chat", "raw"] = "auto"
     """Whether plain strings go through the chat template. `auto` is `chat` for an instruct model, else `raw`."""
     system_prompt: str | None = None
     """The system prompt of each row that has none of its own."""
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
-    """Variables for the chat template, such as `enable_thinking`. A row's own `chat_template_kwargs` come first."""
+    """Variables for the chat template, such as `enable_thinking`. A row's own `chat_template_kwargs` override them."""
     end_every_answer: bool = True
     """Whether EOS follows every completion in a dialogue of raw strings. If not, it follows only the last."""
     max_length: PositiveInt | None = None

@@ -91,4 +91,7 @@ class PlanSettings(Settings):
     device: Annotated[str, AfterValidator(_device)] | None = None
     """The GPU that `nemo-rl plan` plans for: `a10`, `l4`, `a100-40`, `l40s`, `a100-80`, `h100`, `h200` or `b200`."""
     gib: PositiveFloat | None = None
-    """The memory in GiB of a device that `plan.device` lacks. With neither, the plan is for this machine."""
+    """The memory in GiB of the GPU to plan for, if `plan.device` does not list it.
+
+    With neither setting, the plan is for this machine.
+    """

@@ -16,7 +16,7 @@ class LoraSettings(Settings):
     targets: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     """The linear layers that LoRA adapts, such as `[q_proj,v_proj]`. By default all, except those of routed experts."""
     alpha: PositiveFloat | None = None
-    """An adapter is scaled by alpha / rank. By default alpha is twice the rank."""
+    """LoRA's alpha. The adapter's output is scaled by alpha / rank, and by default alpha is twice the rank."""
     path: Location | None = None
     """The folder of a PEFT adapter to start from."""
 
@@ -45,14 +45,17 @@ class ModelSettings(Settings):
     revision: str | None = None
     """The branch, tag or commit of a model on the Hub. By default its main branch."""
     chat_template: Annotated[Location, AfterValidator(_template)] | None = None
-    """A Jinja file, to take the place of the tokenizer's template. It goes into the export."""
+    """A Jinja file that replaces the tokenizer's chat template, in training and in the export."""
     num_layers_unfrozen: NonNegativeInt | None = None
     """If it is set, only that many top layers are trained, with the final norm and an untied output layer."""
     lora: LoraSettings = LoraSettings()
     attention: Literal["auto", "flash", "sdpa"] = "auto"
     """The attention kernel: `flash` or `sdpa`. `auto` is `flash` in bf16 on an NVIDIA GPU from Ampere on."""
     recompute: Literal["auto"] | NonNegativeInt | bool = "auto"
-    """Gradient checkpointing: how many of a stage's layers are recomputed. `true` is all, `auto` as few as fit."""
+    """Gradient checkpointing: the number of layers on each pipeline stage that are recomputed in the backward pass.
+
+    `true` recomputes all of them, and `auto` only as many as the job needs to fit.
+    """
     offload_reference: Literal["auto"] | bool = "auto"
     """Whether the reference model's weights are kept in host memory. `auto` does that if the job needs the room."""
 

@@ -9,9 +9,9 @@ from nemo_rl.settings import NamedFunction, Settings, listed
 
 class DecodingSettings(Settings):
     max_new_tokens: PositiveInt = 2048
-    """The most tokens after a prompt, tool results included.
+    """The most tokens in a completion, including any tool results.
 
-    By default at most half of the context or `data.max_length`.
+    The default is lowered to half of the model's context, or of `data.max_length`, if that is less.
     """
     temperature: NonNegativeFloat = 1.0
     """The sampling temperature. 0 is greedy decoding, which only evaluation may use."""
@@ -26,7 +26,10 @@ class DecodingSettings(Settings):
     skip_special_tokens: bool = False
     """Whether special tokens are removed from a completion's text. The token that ends it always is."""
     max_cache_tokens: PositiveInt | None = None
-    """The size of a replica's KV cache. By default the gradient buffer, plus a GPU's free memory or a CPU's 2 GiB."""
+    """The most tokens in each replica's KV cache.
+
+    By default the cache takes the idle gradient buffer, and also a GPU's free memory or 2 GiB on a CPU.
+    """
 
 
 class GenerationSettings(DecodingSettings):
@@ -58,6 +61,9 @@ class RolloutSettings(Settings):
     concurrency: PositiveInt = 256
     """The most episodes whose calls a rank runs at once, each on its own thread."""
     max_staleness: NonNegativeInt = 0
-    """How many steps after it began an episode may be trained. 0 is on-policy; more keeps the decode batch full."""
+    """The most steps that may pass between starting an episode and training on it.
+
+    0 is on-policy. A higher value keeps the decode batch full, since a step need not wait for its slowest completions.
+    """
     log_groups: NonNegativeInt = 2
     """How many groups of each step are written to `rollouts/` in the run folder, for the report."""

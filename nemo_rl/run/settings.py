@@ -13,9 +13,10 @@ class BatchSettings(Settings):
     size: PositiveInt = 32
     """The number of data rows in a step, over all ranks. A pair is one row. An epoch's last step may have fewer."""
     max_tokens: PositiveInt | None = None
-    """The most tokens in a rank's forward pass.
+    """The most tokens in one forward pass on a rank.
 
-    Gradient accumulation follows from it. By default what fits, up to 8,192.
+    A step accumulates gradients over as many of these micro-batches as it needs. By default it is the most that fits,
+    up to 8,192.
     """
 
 

@@ -42,7 +42,7 @@ class JudgeSettings(Settings):
     fn: NamedFunction | None = None
     """A function that judges pairs of completions, as `file.py:name`."""
     model: Location | None = None
-    """A reward model that judges; or with `judge.url`, the name that the server knows its model by."""
+    """A reward model to use as the judge. With `judge.url`, it is instead the name of the model on that server."""
     url: Annotated[str, AfterValidator(_url)] | None = None
     """The address of an OpenAI-compatible server that judges, such as `http://localhost:8000/v1`."""
     label: str | None = None
@@ -52,13 +52,16 @@ class JudgeSettings(Settings):
     every: NonNegativeInt | None = None
     """The number of steps between win rates. By default it is `run.eval_every`; 0 is only the first and last."""
     timeout: PositiveFloat = 120
-    """The seconds that one call of a judge's function may take, or that its server may be silent or ask to wait."""
+    """The time limit in seconds for one call of a judge's function, or for one request to its server.
+
+    It also caps how long a server may ask to wait before a retry.
+    """
     retries: NonNegativeInt = 3
     """How many times to retry a request after a timeout or a 429 or 5xx response."""
     concurrency: PositiveInt = 4
     """The most requests to a judge's server that are under way at once."""
     max_tokens: PositiveInt | None = None
-    """The most tokens in a chat judge's answer, reasoning included. By default the server decides."""
+    """The most tokens in a chat judge's reply, including its reasoning. By default the server decides."""
 
     @model_validator(mode="after")
     def _one_judge(self) -> Self:

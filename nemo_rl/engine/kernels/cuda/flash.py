@@ -134,16 +134,10 @@ class _Merged(torch.autograd.Function):
         for_query, *for_own = batch.own.backward(grad, query, key, value, output, total, state=ctx.own_state)
         for_prefix, for_sinks = [None, None], None
         if keys is not None:
-            tensors = (
-                grad[batch.rows],
-                query[batch.rows],
-                keys,
-                values,
-                output[batch.rows],
-                total[:, batch.rows].contiguous(),
-            )
+            rows = batch.rows
+            tensors = grad[rows], query[rows], keys, values, output[rows], total[:, rows].contiguous()
             more, *for_prefix = batch.prefix.backward(*tensors, state=ctx.prefix_state)
-            for_query.index_add_(0, batch.rows, more)
+            for_query.index_add_(0, rows, more)
         if sinks is not None:
             weights = (sinks.float()[:, None] - total).exp()
             for_sinks = -(weights * (grad.float() * output).sum(2).T).sum(1).to(sinks.dtype)
