@@ -20,7 +20,8 @@ from nemo_rl.models.weight import TensorSlice
 INDEX_FILE = "model.safetensors.index.json"
 
 Index = Mapping[str, Mapping[str, list[int]]]  # for each file's name, the shape of each of its keys
-_BYTES_WHILE_OPEN, _MOST_OPEN_FILES = 64 << 20, 64
+_BYTES_PER_KEY = 16 << 10  # which take several times as long to read as a key of a header takes to parse
+_MOST_OPEN_FILES = 64
 
 
 def header(path: Path) -> dict[str, list[int]]:
@@ -34,12 +35,13 @@ def header(path: Path) -> dict[str, list[int]]:
 class _OpenFiles:
     """Opening a file parses its whole header, so the files that were read last stay open.
 
-    The pages that were read stay in memory for as long as their file is open, so all are closed now and then.
+    The pages that were read stay in memory while their file is open, so all are closed once enough has been read to
+    pay for opening them again. A file with few `keys` is closed after every large tensor.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, keys: int) -> None:
         self._files: dict[Path, Any] = {}
-        self._bytes_read = 0
+        self._bytes_read, self._limit = 0, keys * _BYTES_PER_KEY
 
     def read(self, path: Path, key: str, part: Any) -> Tensor:
         """All of a tensor if `part` is `...`, and otherwise those slices of it."""
@@ -47,7 +49,7 @@ class _OpenFiles:
             self._files[path] = safe_open(path, "pt")
         tensor = self._files[path].get_tensor(key) if part is ... else self._files[path].get_slice(key)[part]
         self._bytes_read += tensor.nbytes
-        if self._bytes_read > _BYTES_WHILE_OPEN or len(self._files) > _MOST_OPEN_FILES:
+        if self._bytes_read > self._limit or len(self._files) > _MOST_OPEN_FILES:
             self._files, self._bytes_read = {}, 0
         return tensor
 
@@ -59,10 +61,10 @@ class TensorFiles:
         """With an `index`, a file is opened only when a tensor is read from it."""
         self._slices: dict[str, list[tuple[Path, str, tuple[int, ...], list[int]]]] = defaultdict(list)
         self._derived: dict[str, Callable[..., Tensor]] = {}
-        self._open = _OpenFiles()
         self.shapes: dict[str, tuple[int, ...]] = {}
-        for path in paths:
-            sizes = index[path.name] if index else header(path)
+        headers = {path: index[path.name] if index else header(path) for path in paths}
+        self._open = _OpenFiles(max(map(len, headers.values()), default=0))
+        for path, sizes in headers.items():
             for key, size in sizes.items():
                 stored, _, corner = key.partition("@")
                 name = rename(stored)

@@ -141,11 +141,11 @@ def test_a_file_of_many_tensors_is_not_parsed_again_for_each(tmp_path, monkeypat
     """A mixture's checkpoint has tens of thousands, and each opening parses the keys of all."""
     want, opened = {f"expert.{n}": torch.full((4, 4), float(n)) for n in range(300)}, []
     save_file(want, tmp_path / "many.safetensors")
+    monkeypatch.setattr("nemo_rl.models.tensors._BYTES_PER_KEY", 21)  # so that it is closed after 99 tensors
     files = TensorFiles([tmp_path / "many.safetensors"])
     monkeypatch.setattr("nemo_rl.models.tensors.safe_open", lambda *x: opened.append(x) or safe_open(*x))
-    monkeypatch.setattr("nemo_rl.models.tensors._BYTES_WHILE_OPEN", 100 * 64 - 1)
     torch.testing.assert_close({name: files.read(name) for name in want}, want, atol=0, rtol=0)
-    assert len(opened) == 3
+    assert len(opened) == 4
 
 
 def test_heads_of_another_algorithm_are_not_silently_dropped(models):
