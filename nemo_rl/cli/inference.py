@@ -148,6 +148,7 @@ def _complete(algorithm: Algorithm, rows: list[Row], output: Path | None) -> Non
             console.say(f"{first + len(own)} of {len(rows)} completions are in {_partial(output)}")
     if output and console.is_rank_zero():
         _partial(output).rename(output)
+        storage.sync(output.parent)
         console.say(f"Wrote {len(rows)} completions to {output}")
 
 
