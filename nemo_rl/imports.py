@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """Imports make no garbage, yet the collector spends a quarter of their time in looking for some."""
+    """Pause the garbage collector during work that makes many objects and little garbage, such as an import."""
     enabled = gc.isenabled()
     gc.disable()
     try:

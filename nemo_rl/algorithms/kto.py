@@ -38,9 +38,8 @@ class KTO(Referenced):
     def prepare(self, batch: Batch) -> Batch:
         shifts = torch.zeros(len(batch), device="cpu")
         if crossed := mismatched(batch.episodes, self.context_length):
-            shifts = (
-                self.policy.score([Batch.of(crossed)]).exact_row_sums_of("logprobs") - batch["mismatched_reference"]
-            )
+            logprobs = self.policy.score([Batch.of(crossed)]).exact_row_sums_of("logprobs")
+            shifts = logprobs - batch["mismatched_reference"]
         return batch.add(baseline=shifts.mean().clamp(min=0).expand(len(batch)))
 
     def loss(self, batch: Batch, output: Output) -> tuple[Tensor, dict[str, Tensor]]:

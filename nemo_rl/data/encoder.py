@@ -226,8 +226,8 @@ class ChatEncoder:
         if not stops:
             return None
         window = max(len(stop.encode()) for stop in stops) + 1  # a token has at least one byte
-
-        endings = {stop[-1] for stop in stops} | {"\N{REPLACEMENT CHARACTER}"}  # which a part of a character reads as
+        # A token that holds only part of a character decodes to the replacement character.
+        endings = {stop[-1] for stop in stops} | {"\N{REPLACEMENT CHARACTER}"}
 
         def text_of(tokens: list[int]) -> str:
             # A token goes first because some tokenizers drop the leading space of whatever does.

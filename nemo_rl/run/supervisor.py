@@ -121,8 +121,13 @@ class Supervisor(Callback):
             console.say(sizing.remark)
         if self._strategy.logger and not self._finished:
             settings = resolved_settings(strategy, algorithm, self._data)
-            logged = self._saved - (self._unevaluated is not None)
-            trainer.loggers = make_loggers(self._strategy.logger, strategy.folder, self._run["id"], logged, settings)
+            trainer.loggers = make_loggers(
+                self._strategy.logger, strategy.folder, self._run["id"], self._last_logged_step(), settings
+            )
+
+    def _last_logged_step(self) -> int:
+        """At the start of a run. A step that was saved before its evaluation is logged again with it."""
+        return self._saved if self._unevaluated is None else self._saved - 1
 
     def on_fit_start(self, trainer: Trainer, _: LightningModule) -> None:
         step = self._saved
@@ -131,8 +136,7 @@ class Supervisor(Callback):
         if step:
             checkpoints.restore(self._algorithm, Checkpoint(self._strategy.folder.checkpoint(step)))
         lightning.start_at(trainer, step, self._steps, self._data.steps_per_epoch)
-        logged = step - (self._unevaluated is not None)
-        self._progress = ProgressLog(trainer, self._strategy.folder, logged, self._steps)
+        self._progress = ProgressLog(trainer, self._strategy.folder, self._last_logged_step(), self._steps)
         if not step:
             if evaluated := self._strategy.checkpoint:
                 checkpoints.load(self._strategy, self._algorithm, evaluated)

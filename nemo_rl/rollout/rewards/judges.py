@@ -52,7 +52,7 @@ class JudgeSettings(Settings):
     every: NonNegativeInt | None = None
     """The number of steps between win rates. By default it is `run.eval_every`; 0 is only the first and last."""
     timeout: PositiveFloat = 120
-    """The time limit in seconds for one call of a judge's function, or for one request to its server.
+    """The time limit in seconds for one call of a judge's function, or for its server to stay silent on a request.
 
     It also caps how long a server may ask to wait before a retry.
     """
