@@ -1,18 +1,16 @@
-"""Our sampler, vLLM or Hugging Face's `generate`, from text to text on the same prompts, settings and weights."""
+"""Our sampler or Hugging Face's `generate`, from text to text on the same prompts, settings and weights."""
 
-import os
 import signal
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from shapes import DTYPES
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from workloads import Job, append_rows, step_rows
 
-Generate = Callable[
-    [list[str], int, float], list[str]
-]  # prompts, max_new_tokens, temperature -> completions without EOS
+# From prompts, `max_new_tokens` and a temperature to completions without their EOS.
+Generate = Callable[[list[str], int, float], list[str]]
 
 
 def ours(job: Job, run: Path) -> Generate:
@@ -48,26 +46,8 @@ def theirs(job: Job, run: Path) -> Generate:
     return generate
 
 
-def with_vllm(job: Job, run: Path) -> Generate:
-    """With its CUDA graphs and prefix caching. Its engine stays in this process, so that it ends with it."""
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    from vllm import LLM, SamplingParams
-
-    path = job.folder / "model"
-    ends = GenerationConfig.from_pretrained(path).eos_token_id
-    engine = LLM(str(path), max_model_len=max(job.work.prompts) + job.work.max_new_tokens, enable_prefix_caching=True)
-    tokenizer, dropped = AutoTokenizer.from_pretrained(path), set(ends)
-
-    def generate(prompts: list[str], length: int, temperature: float) -> list[str]:
-        sampling = SamplingParams(max_tokens=length, temperature=temperature, stop_token_ids=ends, detokenize=False)
-        rows = [result.outputs[0].token_ids for result in engine.generate(prompts, sampling, use_tqdm=False)]
-        return tokenizer.batch_decode([[token for token in row if token not in dropped] for row in rows])
-
-    return generate
-
-
 def main(job: Job, side: str, run: Path) -> None:
-    work, generate = job.work, {"peer": theirs, "vllm": with_vllm}.get(side, ours)(job, run)
+    work, generate = job.work, (theirs if side == "peer" else ours)(job, run)
     for step in range(1, work.steps + 2):
         prompts = [row["prompt"] for row in step_rows(work, step) for _ in range(work.completions)]
         completions = generate(prompts, 4, 0) if step == 1 else generate(prompts, work.max_new_tokens, 1)

@@ -78,13 +78,19 @@ class _ORPO(orpo.ORPOTrainer):
 
 
 class _GRPO(trl.GRPOTrainer):
-    """Samples its own replies, and then trains on ours, so that the work and the gradients can be compared."""
+    """Trains on our completions, so that the work and the gradients can be compared.
+
+    On a CPU it first samples its own. On a GPU its users would sample with vLLM, which is timed apart.
+    """
 
     ours: ClassVar[dict[int, list[list[int]]]] = {}  # by step
 
     def _generate_single_turn(self, *arguments: Any) -> tuple:
-        replies, *rest = super()._generate_single_turn(*arguments)
-        return self.ours.get(self.state.global_step + 1, replies), *rest
+        completions = self.ours.get(self.state.global_step + 1)
+        if completions and not self.args.use_cpu:
+            return completions, None, None
+        own, *rest = super()._generate_single_turn(*arguments)
+        return completions or own, *rest
 
 
 def _alternate(completions: list[str], **_: Any) -> list[float]:
@@ -134,7 +140,7 @@ def trainer(job: Job, run: Path, steps: int) -> Any:
     kind = AutoModelForSequenceClassification if work.algorithm == "reward" else AutoModelForCausalLM
     attention = "unpadded" if job.device == "cuda" and work.padding_free else "sdpa"
     load = partial(kind.from_pretrained, attn_implementation=attention, dtype=DTYPES[job.device])
-    model, extras = load(folder / "model", dtype=torch.float32), {}
+    model, extras = load(folder / "model", **{} if work.lora_rank else {"dtype": torch.float32}), {}
     if work.lora_rank:
         from peft import PeftModel
 

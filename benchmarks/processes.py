@@ -27,8 +27,8 @@ def environment(**changes: object) -> dict[str, str]:
 
 
 def settings(job: Job) -> list[str]:
-    """Our overrides for a job. The run has a spare step, so that no timed one evaluates or saves."""
-    work, folder = job.work, job.folder
+    """Our overrides for a job. The run has spare steps, so that no timed one evaluates, saves or winds down."""
+    work, folder, steps = job.work, job.folder, job.work.steps + 2 + job.work.max_staleness
     values = {f"algorithm.{name}": value for name, value in work.settings.items()} | {
         "algorithm": work.algorithm,
         "model.path": folder / "model",
@@ -39,8 +39,8 @@ def settings(job: Job) -> list[str]:
         "optim.lr": LEARNING_RATE,
         "optim.betas": list(BETAS),
         "optim.schedule": "constant",
-        "run.eval_every": work.steps + 2,
-        "trainer.max_steps": work.steps + 2,
+        "run.eval_every": steps,
+        "trainer.max_steps": steps,
         "trainer.accelerator": "cpu" if job.device == "cpu" else "gpu",
         "trainer.devices": 1,
     }
@@ -49,6 +49,7 @@ def settings(job: Job) -> list[str]:
             "algorithm.group_size": work.completions,
             "reward.fn": f"{HERE}/reward.py:alternate",
             "generation.max_new_tokens": work.max_new_tokens,
+            "rollout.max_staleness": work.max_staleness,
             "generation.eval.max_new_tokens": 1,
             "data.eval": folder / "eval.jsonl",
         }

@@ -8,7 +8,6 @@ from sections import OPTIMALITY
 
 # Adam's first update is the gradient's sign, which magnifies rounding in the second loss.
 _TOLERANCES = {"loss": 1e-4, "grad_norm": 1e-3, "second_loss": 1e-3}
-_BF16_TOLERANCE = 3e-2
 _LABELS = {"peer": "Peer", "same": "Ours, peer's matrix library", "ours": "Ours, defaults"}
 
 
@@ -46,7 +45,7 @@ def _figures(name: str, results: dict) -> dict:
     return sides | {"gflop": ours.get("gflop"), "floor": _ratio(ours.get("gflop"), results["mm_gflops"])}
 
 
-def _speed(name: str, f: dict, peak_tflops: float | None) -> dict:
+def _speed(name: str, f: dict) -> dict:
     ours, same, peer = (f[side].get("seconds") for side in ("ours", "same", "peer"))
     return {
         "Workload": name,
@@ -61,17 +60,16 @@ def _speed(name: str, f: dict, peak_tflops: float | None) -> dict:
         "Peer / same": _ratio(peer, same),
         "Ours, GiB": f["ours"].get("peak_gib"),
         "Peer, GiB": f["peer"].get("peak_gib"),
-        "MFU, %": _ratio(_ratio(f["gflop"], ours), peak_tflops and 10 * peak_tflops),
     }
 
 
-def _agreement(name: str, f: dict, device: str) -> dict:
+def _agreement(name: str, f: dict) -> dict:
     mine, peer = [side for side in (f["ours"], f["same"]) if side], f["peer"]
     titles, checks = ("First loss", "Gradient norm", "Second loss"), []
     row = {"Workload": name} | {f"{title}, ours / peer": None for title in titles}
     for key, title in zip(_TOLERANCES, titles, strict=True):
         if mine and mine[0].get(key) is not None and peer.get(key) is not None:
-            tolerance = _TOLERANCES[key] if device == "cpu" else _BF16_TOLERANCE
+            tolerance = _TOLERANCES[key]
             row[f"{title}, ours / peer"] = f"{mine[0][key]:z.5f} / {peer[key]:z.5f}"
             checks += [math.isclose(side[key], peer[key], rel_tol=tolerance, abs_tol=tolerance / 10) for side in mine]
     if mine and "greedy" in peer:
@@ -102,12 +100,12 @@ def _walks(name: str, runs: list[dict]) -> list[dict]:
 
 def markdown(results: dict) -> str:
     figures, outside = {name: _figures(name, results) for name in results["steps"]}, results.get("outside", {})
-    speed = [_speed(name, f, results.get("peak_tflops")) for name, f in figures.items()]
+    speed = [_speed(name, f) for name, f in figures.items()]
     ratios = {key: [row[key] for row in speed if row[key]] for key in ("Peer / ours", "Peer / same")}
     means = {key: statistics.geometric_mean(values) for key, values in ratios.items() if values}
     tables = {
         "steps": [*speed, {"Workload": "Geometric mean", **means}] if means else speed,
-        "agreement": [_agreement(name, f, results["device"]) for name, f in figures.items()],
+        "agreement": [_agreement(name, f) for name, f in figures.items()],
         "our seconds by phase": [_profile(name, f, results["steps"][name]["about"]) for name, f in figures.items()],
         **results["sections"],
     }
@@ -146,10 +144,6 @@ def chart(results: dict, folder: Path) -> None:
         range(len(figures)), [f"{name}\n{f['peer'].get('name', 'no peer')}" for name, f in figures.items()]
     )
     times.set(xlabel="A step's time over the floor (shorter is better)", ylim=(len(figures) - 0.5, -0.5))
-    if results["device"] == "cuda":  # where decoding is far further from the floor than training is
-        times.set_xscale("log")
-        times.set_xlim(left=0.9)
-        times.xaxis.set_major_formatter("{x:g}")
     memory.set_xlabel("Peak memory, GiB")
     for axes in (times, memory):
         axes.spines[["top", "right"]].set_visible(False)

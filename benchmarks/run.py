@@ -2,8 +2,8 @@
 
 Needs Linux and matplotlib, and trl and peft for the peer, which on a GPU is faster with liger-kernel. Nothing is
 downloaded. Each side is a process with one thread, timed after a short step and a full one. The sides are `ours`,
-`same` (ours with the peer's matrix library and allocator; on a CPU only) and `peer`. The sections are `steps`, which is
-all workloads; the reference jobs, `rollouts` (beside vLLM where that is installed) and `training`; and
+`same` (ours with the peer's matrix library and allocator) and `peer`. The sections are `steps`, which is
+all workloads of a CPU; a GPU's reference jobs, `rollouts` (beside vLLM where that is installed) and `training`; and
 `ilql-sft`, `data`, `ranks`, `cluster`, `stalls`, `scale`, `startup`, `walks` and `operators`.
 
 The file for --outside holds the measurements of a peer that cannot run in this environment:
@@ -39,7 +39,7 @@ from workloads import WORKLOADS, Bench
 
 
 def _options() -> argparse.Namespace:
-    listing = "\n".join(f"{device} workloads: {' '.join(names)}" for device, names in WORKLOADS.items())
+    listing = "\n".join(f"{device} workloads: {' '.join(names)}" for device, names in WORKLOADS.items() if names)
     parser = argparse.ArgumentParser(description=__doc__, epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("device", choices=WORKLOADS)
     parser.add_argument("names", nargs="*", help="workloads and sections; by default all")
@@ -48,14 +48,13 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--outside", type=Path, metavar="JSON")
     parser.add_argument("--merge", action="store_true", help="add to the results in the output folder")
     parser.add_argument("--report", action="store_true", help="measure nothing, and redraw the output folder")
-    parser.add_argument("--steps", type=int, help="timed steps of each workload; by default 1 on a CPU and 3 on a GPU")
-    parser.add_argument("--peak-tflops", type=float, help="the device's rated peak, for model FLOP utilisation")
+    parser.add_argument("--steps", type=int, default=1, help="timed steps of each workload; default: %(default)s")
     parser.add_argument("--smoke", action="store_true", help="tiny models and sizes, to see that it all runs")
     options = parser.parse_intermixed_args()
     known = [*WORKLOADS[options.device], *SECTIONS]
     if unknown := set(options.names) - {"steps", *known}:
         parser.error(f"unknown: {' '.join(unknown)}. Choose among: steps {' '.join(known)}")
-    if options.steps is not None and options.steps < 1:
+    if options.steps < 1:
         parser.error("--steps must be at least 1")
     if options.device == "cuda" and not options.report and not torch.cuda.is_available():
         parser.error("there is no CUDA device")
@@ -85,8 +84,7 @@ def _starting_results(options: argparse.Namespace) -> dict:
         results |= {"machine": _machine(options.device), "mm_gflops": 0, "commands": []}
         results |= {"steps": {}, "sections": {}, "failures": {}}
     results["commands"] += [] if options.report else [" ".join(sys.argv)]
-    results |= {"outside": json.loads(options.outside.read_text())} if options.outside else {}
-    return results | ({"peak_tflops": options.peak_tflops} if options.peak_tflops else {})
+    return results | ({"outside": json.loads(options.outside.read_text())} if options.outside else {})
 
 
 @contextmanager
@@ -111,11 +109,11 @@ def _measure(name: str, bench: Bench, options: argparse.Namespace, results: dict
             rows.extend(SECTIONS[name](bench))
         return
     work = WORKLOADS[bench.device][name]
-    job = bench.job(name, replace(work, steps=1 + (options.steps or (1 if bench.device == "cpu" else 3))))
+    job = bench.job(name, replace(work, steps=1 + options.steps))
     row = results["steps"].setdefault(name, {})
     row["about"] = job.work.about
     for side in steps.SIDES:
-        if side in options.sides and (side != "same" or bench.device == "cpu"):
+        if side in options.sides:
             with _part(f"{name} {side}", results, options.output):
                 row.pop(side, None)
                 row[side] = steps.measure(job, side)

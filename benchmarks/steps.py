@@ -38,7 +38,8 @@ def measure(job: Job, side: str, overrides: Sequence[str] = ()) -> dict | None:
         for key in timed[0]
         if key.startswith("time/")
     }
-    sampled = [list(map(len, line["replies"])) for line in read_rows(record) if 2 < line["step"] <= work.steps + 1]
+    scored = [line["replies"] for line in read_rows(record) if line["step"]]  # an evaluation's have step 0
+    sampled = [list(map(len, completions)) for completions in scored[2 : work.steps + 1]]
     answers = sampled or [line.get("lengths", work.answers) for line in timed]
     if all(answers):
         result["gflop"] = statistics.mean(needed_flop(work, lengths) for lengths in answers) / 1e9
@@ -48,5 +49,7 @@ def measure(job: Job, side: str, overrides: Sequence[str] = ()) -> dict | None:
     else:
         result |= {"loss": first["train/loss"], "grad_norm": first["train/grad_norm"]}
         result["tensor_gib"] = max(line.get("memory/peak_gib", 0) for line in timed)
+        result["mfu"] = statistics.mean(line.get("train/mfu", 0) for line in timed)
+        result["trained_tokens"] = statistics.mean(map(sum, answers))
         result["second_loss"] = second["train/loss"]
     return result | ({"name": _peer(job)} if side == "peer" else {})

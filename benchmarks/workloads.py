@@ -31,6 +31,7 @@ class Workload:
     settings: dict = field(default_factory=dict)  # ours, under `algorithm`
     unfrozen: int | None = None
     lora_rank: int = 0
+    max_staleness: int = 0
     attention: bool = False  # whether the floor counts its matmuls
     peer_rows: int = 0  # in TRL's micro-batch, if not the whole step
     padding_free: bool = False  # for TRL
@@ -69,15 +70,14 @@ def _real(shape: str, algorithm: str, rows: int, **options: object) -> Workload:
     return Workload(shape, algorithm, _like(_QUESTIONS, rows), _like(_ANSWERS, answers), **options)
 
 
-_GPT2, _SMOL, _LLAMA = "distilgpt2", "smollm2-135m", "llama-1b"
+_GPT2, _SMOL = "distilgpt2", "smollm2-135m"
 _EXPERTS, _HYBRID = "experts-quarter", "hybrid-quarter"
 _BETA, _NO_KL = {"beta": 0.1}, {"kl_weight": 0}
 _FULL = {"q_head": "full"}  # the head that trlx has
 _PPO = {"minibatches": 2, "epochs": 4, "kl_weight": 0.001}
 # TRL's micro-batches are the fastest that were tried, and all gave the same losses. On a CPU small ones win, as they
 # have little padding and SDPA's cost on a padding-free row grows with its square. Only SFT can go padding-free, and
-# packing would change which rows share a step. KTO needs the whole step for its baseline. On a GPU large ones win. None
-# that needs over 80 GB was tried; DPO is level from 16 rows on, and GRPO was tried at one size.
+# packing would change which rows share a step. KTO needs the whole step for its baseline.
 WORKLOADS = {
     "cpu": {
         "ilql": Workload(_GPT2, "ilql", [1] * 16, [63] * 16, settings=_FULL),
@@ -102,16 +102,7 @@ WORKLOADS = {
         "hybrid-grpo": Workload(_HYBRID, "grpo", _like(_QUESTIONS, 2), (), 8, 64, 1 / 64, settings=_NO_KL, peer_rows=2),
         "smol-decode": Workload(_SMOL, "decode", _like(_QUESTIONS, 4), (), 4, 64, 1 / 24),
     },
-    "cuda": {
-        "ilql": Workload(_LLAMA, "ilql", [1] * 64, spread(63, 1023, 64), settings=_FULL | {"head_width": 2048}),
-        "ppo": Workload(_LLAMA, "ppo", [128] * 256, (), 1, 128, settings={"minibatches": 4, "epochs": 2}),
-        "sft": Workload(
-            _LLAMA, "sft", [1] * 32, spread(255, 2047, 32), attention=True, peer_rows=16, padding_free=True
-        ),
-        "dpo": _real(_LLAMA, "dpo", 64, settings=_BETA, peer_rows=16),
-        "grpo": Workload(_LLAMA, "grpo", spread(64, 512, 32), (), 8, 256, settings=_NO_KL, peer_rows=32),
-        "decode": Workload(_LLAMA, "decode", spread(32, 512, 16), (), 8, 256, 0.01),
-    },
+    "cuda": {},  # a GPU has the reference jobs below
 }
 
 
@@ -128,14 +119,26 @@ ROLLOUTS = {
     "1.7B, long": _rollouts(_SMALL, "decode", 4096),
     "8B, long": _rollouts(_LARGE, "decode", 4096),
 }
+
+
+def _offline(shape: str, algorithm: str, answers: Sequence[int], **options: object) -> Workload:
+    return Workload(shape, algorithm, [1] * len(answers), answers, steps=4, attention=True, **options)
+
+
+# TRL is measured on those with `peer_rows`, which is the largest power of two that fits.
 TRAINING = {
-    "ILQL, 1.7B": Workload(_SMALL, "ilql", [1] * 32, spread(63, 1023, 32), attention=True),
-    "GRPO, 1.7B, long": _rollouts(_SMALL, "grpo", 4096),
-    "SFT, 1.7B": Workload(_SMALL, "sft", [1] * 32, spread(255, 2047, 32), attention=True),
-    "SFT, 1.7B, 16,000 tokens": Workload(_SMALL, "sft", [1] * 2, [15_999] * 2, attention=True),
-    "SFT, 1.7B, 32,000 tokens": Workload(_SMALL, "sft", [1], [31_999], attention=True),
-    "SFT, 8B, LoRA": Workload(_LARGE, "sft", [1] * 16, spread(255, 2047, 16), attention=True, lora_rank=16),
-    "ILQL, 8B, LoRA": Workload(_LARGE, "ilql", [1] * 32, spread(63, 1023, 32), attention=True, lora_rank=16),
+    "SFT, 1.7B": _offline(_SMALL, "sft", spread(255, 2047, 32), peer_rows=8, padding_free=True),
+    "SFT, 1.7B, 16,000 tokens": _offline(_SMALL, "sft", [15_999] * 2),
+    "SFT, 1.7B, 32,000 tokens": _offline(_SMALL, "sft", [31_999]),
+    "SFT, 8B, LoRA": _offline(_LARGE, "sft", spread(255, 2047, 16), lora_rank=16, peer_rows=4, padding_free=True),
+    "ILQL, 1.7B": _offline(_SMALL, "ilql", spread(63, 1023, 32)),
+    "ILQL, 8B, LoRA": _offline(_LARGE, "ilql", spread(63, 1023, 32), lora_rank=16),
+    "DPO, 1.7B": Workload(
+        _SMALL, "dpo", spread(128, 512, 32), spread(64, 512, 64), steps=4, settings=_BETA, peer_rows=8
+    ),
+    "PPO, 1.7B, short": Workload(_SMALL, "ppo", spread(128, 512, 64), (), 1, 256, 0.001, settings=_PPO),
+    "GRPO, 1.7B, long": _rollouts(_SMALL, "grpo", 4096, peer_rows=2),
+    "GRPO, 1.7B, long, 4 steps stale": _rollouts(_SMALL, "grpo", 4096, steps=4, max_staleness=4),
 }
 
 
@@ -187,7 +190,10 @@ class Job:
             (folder / "teacher").symlink_to(shapes.build(work.shape, folder.parent, device, seed=1))
         if work.lora_rank:
             shapes.add_adapter(model, folder / "adapter", work.lora_rank)
-        append_rows(folder / "train.jsonl", [row for n in range(work.steps + 1) for row in step_rows(work, n + 1)])
+        append_rows(
+            folder / "train.jsonl",
+            [row for n in range(work.steps + 1 + work.max_staleness) for row in step_rows(work, n + 1)],
+        )
         append_rows(folder / "eval.jsonl", [{"prompt": "w2.", "stage": 0, "scored": True}])
         return cls(work, folder, device)
 

@@ -32,12 +32,14 @@ def job_of(work, path):
     job = {"name": work.algorithm, "model": {"path": path, "lora": {"rank": work.lora_rank}}, "eval": None}
     if not work.completions:
         return job | {"reward_fn": None}
-    return job | {"algorithm": {"group_size": work.completions}, "generation": {"max_new_tokens": work.max_new_tokens}}
+    algorithm = work.settings | {"group_size": work.completions}
+    return job | {"algorithm": algorithm, "generation": {"max_new_tokens": work.max_new_tokens}}
 
 
 def planned(work, path, machine, budget=None):
     prompt, completion = np.mean(work.prompts), np.mean(work.answers or [0])
-    lengths = Lengths(prompt, prompt + completion, completion, max(work.prompts) + max(work.answers or [0]))
+    trained = completion * len(work.answers) / len(work.prompts)
+    lengths = Lengths(prompt, prompt + trained, trained, max(work.prompts) + max(work.answers or [0]))
     given = Estimate(jobs.make(job_of(work, path)), machine, layouts.DATA_PARALLEL, lengths, len(work.prompts), budget)
     return layouts.best(given, choose_layout=True)
 
@@ -97,7 +99,9 @@ class Allocated(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", [*workloads.TRAINING, "1.7B, short"])
+@pytest.mark.parametrize(
+    "name", [*(name for name in JOBS if name.startswith(("SFT", "ILQL"))), "GRPO, 1.7B, long", "1.7B, short"]
+)
 def test_the_plan_is_within_15_percent_of_what_it_allocates_when_scaled_down(name, tmp_path, monkeypatch):
     """Weights, activations and logits all shrink by the square of the scale."""
     work, choice, full = JOBS[name], on_an_h100(JOBS[name], tmp_path / "full").choice, shapes.config(JOBS[name].shape)
