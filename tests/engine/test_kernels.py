@@ -99,25 +99,34 @@ def test_top_p_keeps_the_fewest_tokens_that_make_up_its_fraction(top_p, size, de
     ("rows", "length", "heads", "kv_heads", "size", "window"),
     [
         (70, 300, 32, 8, 64, None),
-        (5, 3000, 14, 2, 128, None),  # so few that each row's past is split into parts
-        (5, 3000, 4, 4, 80, 1100),
+        (7, 3000, 14, 2, 128, None),  # so few that each row's past is split into parts
+        (7, 3000, 4, 4, 80, 1100),
         (9, 100, 40, 1, 256, 7),
         (4, 9, 2, 1, 8, 1),
     ],
 )
 def test_a_decoding_steps_attention(rows, length, heads, kv_heads, size, window, device):
-    """Blocks lie in any order, and all that the kernel should not read is NaN. The interpreter has no bf16."""
+    """Blocks lie in any order, and all that the kernel should not read is NaN. The interpreter has no bf16.
+
+    After the first four rows come groups of 1, 2, 3... rows that have one prompt.
+    """
     dtype, margin = (torch.bfloat16, 2**-8) if device.type == "cuda" else (torch.float32, 1e-5)
     positions = torch.tensor([length - 1, length // 2, length // 3, 0, *torch.randint(length, (rows - 4,))])
     slots, blocks = torch.randperm(rows), -(-length // BLOCK_TOKENS)
     table = torch.randperm(rows * blocks).view(rows, blocks)
     new = torch.randn(rows, heads + 2 * kv_heads, size).to(device, dtype).split([heads, kv_heads, kv_heads], 1)
     past = torch.randn(2, rows, blocks * BLOCK_TOKENS, kv_heads, size).to(device, dtype)
+    members, shared = torch.zeros(2, rows, dtype=torch.int64)
+    for group in torch.arange(4, rows).tensor_split(torch.arange(1, 12).cumsum(0))[1:]:
+        if len(group) > 1:
+            members[group], shared[group] = torch.arange(len(group)), (prompt := positions[group].min())
+            past[:, group, :prompt] = past[:, group[:1], :prompt]
     past[:, torch.arange(past.shape[2]) >= positions[:, None]] = torch.nan
     indices = (table[slots, :, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)).flatten(1)
     cache = past.flatten(1, 2)[:, indices.flatten().argsort()]
     addresses = torch.tensor([x.data_ptr() for x in cache])
-    step = DecodeStep(cache, *(x.to(device) for x in (addresses, table.int(), slots, positions)), length, [window])
+    inputs = (x.to(device) for x in (addresses, table.int(), slots, positions, members, shared))
+    step = DecodeStep(cache, *inputs, length, [window])
     found = kernels.on(device).decode_attention(step)(0, *new, None)
     for row, position in enumerate(positions.tolist()):
         past[:, row, position] = torch.stack([new[1][row], new[2][row]])

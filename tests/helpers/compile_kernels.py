@@ -40,7 +40,7 @@ for dtype in (torch.bfloat16, torch.float32):
     kernels.rope(heads, *angles)
     gains = [torch.empty(128, dtype=dtype, requires_grad=True) for _ in range(2)]
     kernels.head_norms_and_rope(heads, gains, 32, 1e-6, *angles).backward(heads)
-    step, channels = DecodeStep((), integers, integers, integers, integers, 0, [None]), (16, 4 * 128)
+    step, channels = DecodeStep((), *[integers] * 6, 0, [None]), (16, 4 * 128)
     inputs, conv = torch.empty(rows, *channels, dtype=dtype), torch.empty(*channels, 4, dtype=dtype)
     kernels.decode_delta_net(step, 128)(0, inputs, conv, torch.empty(rows, 16, 2, 2))
     for bias in (None, logits[0].to(dtype)):
@@ -50,5 +50,5 @@ for dtype in (torch.bfloat16, torch.float32):
         table = torch.zeros(rows, longest // BLOCK_TOKENS, dtype=torch.int32)
         qkv = torch.empty(rows, 48, size, dtype=dtype).split([32, 8, 8], 1)
         sinks = torch.empty(32, dtype=dtype) if size == 64 else None
-        kernels.decode_attention(DecodeStep((), integers, table, integers, integers, 0, [None]))(0, *qkv, sinks)
+        kernels.decode_attention(DecodeStep((), integers, table, *[integers] * 4, 0, [None]))(0, *qkv, sinks)
 print(json.dumps(compiled))

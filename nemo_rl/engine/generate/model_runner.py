@@ -6,6 +6,7 @@ newest token stays on the device, so the next pass can be queued before the host
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -44,7 +45,7 @@ class ModelRunner:
         self._newest = self._zeros(torch.int64, self.slots + 1)
         self._block_table = self._zeros(torch.int32, self.slots + 1, 0)
         self._addresses = self._zeros(torch.int64, 2 * len(stage.span))
-        self._inputs = self._zeros(torch.int64, 3, rows)  # each row's slot, position and seed
+        self._inputs = self._zeros(torch.int64, 5, rows)  # as `_inputs` gives them
         self._outputs = self._zeros(torch.float32, 2, rows)  # its token, exact up to 16 million ids, and log-prob
         self._hidden = self._zeros(stage.dtype, rows * (self._pipeline.size > 1), a.hidden)
         self._routes = self._zeros(torch.int16, rows, len(stage.expert_layers), a.experts.per_token if a.experts else 0)
@@ -118,7 +119,7 @@ class ModelRunner:
         targets = upload(np.concatenate([row.places[row.cached : row.length] for row in rows]))
 
         ends, end_of_row = np.unique([own[-1] for own in indices], return_inverse=True)
-        stage, (slots, positions, seeds) = self._stage, upload(np.array(_inputs(rows)).T)
+        stage, (slots, positions, seeds, *_) = self._stage, upload(_inputs(rows, len(rows)))
         shape = stage.architecture.delta_net
         recurrence = shape and PackedRecurrence(packed.segments, shape, self._kernels, [own[-1] for own in indices])
 
@@ -156,7 +157,7 @@ class ModelRunner:
         """Sample the next tokens of the rows, one in each pass. A pipeline takes one pass at a time."""
         count, recorded = len(rows), bool(self._record) and not work.prefills
         size = _graph_size(work.rows) if recorded else max(1, count if work.prefills else work.rows)
-        inputs = self._kernels.upload(np.array(_inputs(rows) + [(0, 0, 0)] * (size - count)).T)
+        inputs = self._kernels.upload(_inputs(rows, size))
         self._inputs[:, :size] = inputs
         outputs, longest = [], max((row.length for row in rows), default=1) + work.passes - 1
         for number in range(work.passes):
@@ -186,8 +187,9 @@ class ModelRunner:
     def _step(self, size: int, chunk: int, longest: int, even: bool) -> None:
         """Reads and writes fixed memory, and never waits for the device. A back end with graphs needs no `longest`."""
         stage, shape = self._stage, self._stage.architecture.delta_net
-        slots, positions, seeds = self._inputs[:, :size]
-        step = DecodeStep(self._cache, self._addresses, self._block_table, slots, positions, longest, stage.windows)
+        slots, positions, seeds, members, shared = self._inputs[:, :size]
+        cache = self._cache, self._addresses, self._block_table
+        step = DecodeStep(*cache, slots, positions, members, shared, longest, stage.windows)
         delta_net = self._kernels.decode_delta_net(step, shape.key_size) if shape else None
         mixing = Mixing(self._kernels.decode_attention(step), delta_net)
         x = None if stage.begins(chunk) else self._hidden[:size]
@@ -238,8 +240,15 @@ class ModelRunner:
         return wait
 
 
-def _inputs(rows: Sequence[Generation]) -> list[tuple[int, int, int]]:
-    return [(row.slot, row.length - 1, row.request.seed) for row in rows]
+def _inputs(rows: Sequence[Generation], size: int) -> np.ndarray:
+    """[5, size]: each row's slot, position and seed, and `DecodeStep.members` and `shared`. Idle rows have zeros."""
+    groups = [list(group) for _, group in groupby(rows, lambda row: row.request.prompt.tobytes())]
+    inputs = [
+        (row.slot, row.length - 1, row.request.seed, member, len(row.request.prompt) * (len(group) > 1))
+        for group in groups
+        for member, row in enumerate(group)
+    ]
+    return np.array(inputs + [(0,) * 5] * (size - len(rows))).T
 
 
 def _graph_size(rows: int) -> int:

@@ -170,7 +170,8 @@ class Scheduler:
     def _decodable_rows(self) -> list[Generation]:
         """In a pipeline a row is in one pass at a time, and a pass takes one stage's part of the rows."""
         rows = [row for row in self._running if row.tokens_left and not (row.queued and self._stages > 1)]
-        return rows[: -(-len(self._running) // self._stages)]
+        # The rows of a group then stand side by side, so that attention can read their prompt once.
+        return sorted(rows[: -(-len(self._running) // self._stages)], key=lambda row: row.request.episode)
 
     def _queue(self, rows: list[Generation], pending: Pending, passes: int) -> None:
         for row in rows:

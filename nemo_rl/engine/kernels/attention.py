@@ -44,6 +44,8 @@ class DecodeStep(NamedTuple):
     block_table: Tensor  # [slots, blocks]
     slots: Tensor  # [B]: each row's line of the block table
     positions: Tensor  # [B]
+    members: Tensor  # [B]: its number among the neighbouring rows that have its prompt
+    shared: Tensor  # [B]: the length of that prompt, or 0 if no neighbour has it
     longest: int  # no row has more keys than this
     windows: Windows
 
