@@ -1,4 +1,4 @@
-"""fp32 matmuls through oneDNN. PyTorch's own BLAS is slower on few rows, and on AMD's CPUs on any number."""
+"""fp32 matmuls through oneDNN. PyTorch's own BLAS is slower on few rows, and with AMD's AVX-512 on any number."""
 
 import os
 
