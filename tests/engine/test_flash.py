@@ -1,4 +1,4 @@
-"""What surrounds FlashAttention, with its two operators replaced by their formulas, so that it runs on a CPU."""
+"""What surrounds FlashAttention. On a CPU its two operators are replaced by their formulas."""
 
 from itertools import pairwise
 
@@ -10,6 +10,7 @@ import torch
 from nemo_rl.engine import kernels
 from nemo_rl.engine.kernels.cuda import flash
 from nemo_rl.engine.train.packing import pack
+from nemo_rl.types.episode import Episode
 
 
 def scores_of(query, key, query_starts, key_starts, causal, left):
@@ -48,26 +49,50 @@ def operators():
         yield
 
 
+def by_formula(segments, window, query, key, value, sinks=None):
+    outputs = []
+    for segment in segments:
+        sizes = [0, len(segment.tokens)], [0, segment.num_keys]
+        scores = scores_of(query[segment.tokens], key[segment.keys], *sizes, True, window and window - 1)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, scores.shape[1], 1)], 2)
+        chances = scores.softmax(2)[:, :, : segment.num_keys]
+        outputs.append(torch.einsum("hqk,khd->qhd", chances, value[segment.keys].repeat_interleave(2, 1)))
+    return torch.cat(outputs)
+
+
+def ours_and_wanted(episodes, window, has_sinks, device, dtype, size):
+    """Each is the output, and the gradients of the queries, keys, values and any sinks."""
+    torch.manual_seed(0)
+    packed = pack(episodes).sequence
+    shapes = [(packed.length, heads, size) for heads in (4, 2, 2)] + [(4,)] * has_sinks
+    inputs = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
+    exact = [x.detach().cpu().float().requires_grad_() for x in inputs]
+    attention = flash.FlashAttention(packed.segments, window, kernels.on(inputs[0].device).upload, cudnn=not has_sinks)
+    grad = torch.randn_like(inputs[0])
+    return [
+        [x.cpu().float() for x in (output, *torch.autograd.grad(output, leaves, grad.to(output)))]
+        for output, leaves in ((attention(*inputs), inputs), (by_formula(packed.segments, window, *exact), exact))
+    ]
+
+
+KINDS = [(None, False), (None, True), (9, False), (9, True)]
+
+
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (None, True), (9, False), (9, True)])
+@pytest.mark.parametrize(("window", "has_sinks"), KINDS)
 def test_shared_prefixes_windows_sinks_and_long_rows(seed, window, has_sinks, operators, monkeypatch):
     monkeypatch.setattr(flash, "LONG_ROW", 33)
-    torch.manual_seed(seed)
-    packed = pack(engines.random_episodes(np.random.default_rng(seed))).sequence
-    inputs = [torch.randn(packed.length, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
-    (query, key, value), sinks, want = inputs, torch.randn(4, requires_grad=True) if has_sinks else None, []
-    for segment in packed.segments:
-        scores = scores_of(
-            query[segment.tokens],
-            key[segment.keys],
-            [0, len(segment.tokens)],
-            [0, segment.num_keys],
-            True,
-            window and window - 1,
-        )
-        scores = torch.cat([scores, sinks[:, None, None].expand(-1, scores.shape[1], 1)], 2) if has_sinks else scores
-        chances = scores.softmax(2)[:, :, : segment.num_keys]
-        want.append(torch.einsum("hqk,khd->qhd", chances, value[segment.keys].repeat_interleave(2, 1)))
-    attention = flash.FlashAttention(packed.segments, window, kernels.on(query.device).upload, cudnn=not has_sinks)
-    results, grad = [attention(*inputs, sinks), torch.cat(want)], torch.randn_like(query)
-    torch.testing.assert_close(*([x, *torch.autograd.grad(x, inputs + [sinks] * has_sinks, grad)] for x in results))
+    episodes = engines.random_episodes(np.random.default_rng(seed))
+    torch.testing.assert_close(*ours_and_wanted(episodes, window, has_sinks, "cpu", torch.float32, 8))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("window", "has_sinks"), KINDS)
+def test_the_real_operators_are_within_a_few_roundings_of_bf16(window, has_sinks, monkeypatch):
+    """Segments of a single token take another path through FlashAttention."""
+    monkeypatch.setattr(flash, "LONG_ROW", 33)
+    single_tokens = [Episode.of([prompt], [token, 0]) for prompt in (1, 2) for token in (3, 4, 5)]
+    for episodes in (single_tokens, *(engines.random_episodes(np.random.default_rng(seed)) for seed in range(2))):
+        for ours, want in zip(*ours_and_wanted(episodes, window, has_sinks, "cuda", torch.bfloat16, 64), strict=True):
+            assert (ours - want).norm() <= 2**-6 * want.norm()
