@@ -36,6 +36,7 @@ setup(
         "jinja2",
         "matplotlib",
         "numpy",
+        "packaging",
         "protobuf",
         "psutil",
         "pyarrow",

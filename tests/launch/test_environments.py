@@ -67,6 +67,20 @@ def test_a_gpu_with_no_bf16_gets_fp32_and_no_triton(capability, precision, monke
     assert isinstance(kernels.on.__wrapped__(torch.device("cuda", 0)), TritonKernels) == (precision == "bf16-mixed")
 
 
+def test_a_delta_net_trains_on_hopper_with_a_triton_that_fla_core_refuses(as_on_a_gpu, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr("triton.__version__", "3.6.0")
+    monkeypatch.setenv("RANK", "0")
+    query, key, value = torch.randn(3, 1, 1, 8, dtype=torch.bfloat16)
+    value = value[:, :, None].requires_grad_()
+    gates, state = torch.tensor([0.0, 1.0]).view(1, 1, 2, 1), torch.zeros(1, 1, 1, 8, 8)
+    as_on_a_gpu.delta_rule(query, key, value, gates, [1], state)[0].sum().backward()
+    # From an empty state, one token's output is its value times the scaled cosine of its query and key.
+    want = torch.cosine_similarity(query.float(), key.float(), 2) / 8**0.5
+    torch.testing.assert_close(value.grad, want.bfloat16().expand_as(value))
+    assert "with Triton 3.6.0" in capsys.readouterr().out
+
+
 def with_fields(base, folder, fields):
     config = Path(shutil.copytree(base, folder / "model"), "config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | fields))

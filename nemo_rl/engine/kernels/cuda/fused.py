@@ -1,12 +1,16 @@
 """The back end for GPUs from Ampere on, with our Triton kernels."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+import triton
+from packaging.version import Version
 from torch import Tensor
 
+from nemo_rl import console
 from nemo_rl.engine.kernels.activations import ACTIVATIONS, Activation
 from nemo_rl.engine.kernels.attention import Attend, DecodeStep
 from nemo_rl.engine.kernels.cuda import CudaKernels, decode_attention, delta_step, pointwise
@@ -38,10 +42,22 @@ class TritonKernels(CudaKernels):
     def decode_attention(self, step: DecodeStep) -> Attend:
         return lambda layer, *qkv: decode_attention.attend(step, layer, *qkv)
 
+    @cached_property
+    def _has_fla_backward(self) -> bool:
+        """Before 3.7.1 Triton compiles it wrongly for Hopper, and fla-core refuses to run it."""
+        if self._generation != 9 or Version(triton.__version__) >= Version("3.7.1"):
+            return True
+        console.say(
+            f"warning: with Triton {triton.__version__} on this GPU, delta nets train in plain PyTorch, which is slow. "
+            "torch 2.12.1 and later bring a Triton that runs their kernels."
+        )
+        return False
+
     def delta_rule(
         self, query: Tensor, key: Tensor, value: Tensor, gates: Tensor, lengths: Sequence[int], state: Tensor
     ) -> tuple[Tensor, Tensor]:
-        if query.dtype == torch.float32:  # which fla-core's kernels would round
+        # fla-core's kernels would round fp32.
+        if query.dtype == torch.float32 or (torch.is_grad_enabled() and not self._has_fla_backward):
             return super().delta_rule(query, key, value, gates, lengths, state)
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
