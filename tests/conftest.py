@@ -7,6 +7,7 @@ import pytest
 _CACHE = tempfile.TemporaryDirectory()
 os.environ |= {"HF_ASSETS_CACHE": _CACHE.name, "XDG_STATE_HOME": _CACHE.name}
 os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ["USE_HUB_KERNELS"] = "NO"  # on a GPU, transformers would download kernels for its models
 
 import tiny  # noqa: E402
 import torch  # noqa: E402
