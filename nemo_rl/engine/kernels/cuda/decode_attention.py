@@ -28,12 +28,11 @@ def attend(
     team = 1 if step.windows[layer] else queries // (heads // kv_heads)  # the rows that read a prompt together
     parts = min(triton.cdiv(_PROGRAMS, rows * kv_heads), triton.cdiv(window, _PART)) * (1 + (team > 1))
     partial = query.new_empty(rows, heads, parts, size + 4, dtype=torch.float32)
-    tile = _TILE or min(128, max(64, _TILE_BYTES // wide) // query.itemsize)
     _attend[kv_heads, rows, parts](
         *(query, key, value, sinks, step.addresses[2 * layer :], step.block_table, step.slots, step.positions),
         *(step.members, step.shared, partial),
         *(*query.stride()[:2], *key.stride()[:2], *value.stride()[:2], step.block_table.stride(0), window),
-        *(heads, kv_heads, size, team, queries, wide, tile, BLOCK_TOKENS),
+        *(heads, kv_heads, size, team, queries, wide, _tile(wide, query.itemsize), BLOCK_TOKENS),
         num_warps=_WARPS,
         num_stages=_STAGES if wide * query.itemsize <= 256 else 1,  # or it would not fit in a small GPU's shared memory
     )
@@ -42,7 +41,9 @@ def attend(
     return out
 
 
-_TILE = 0
+def _tile(head_size: int, itemsize: int) -> int:
+    """The keys that a program reads at once."""
+    return min(128, max(64, _TILE_BYTES // head_size) // itemsize)
 
 
 @triton.jit(
