@@ -12,7 +12,7 @@ setup(
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
-    python_requires=">=3.11",
+    python_requires=">=3.12",  # which NGC's images have up to 26.11. The project is developed and tested on 3.15.
     packages=[
         *find_packages(include=["nemo_rl", "nemo_rl.*"]),
         "nemo_rl.conf",
@@ -22,8 +22,8 @@ setup(
     package_data={"": ["*.yaml", "*.jinja"]},
     install_requires=[
         # Each upper bound is on a library whose private parts we touch, and is raised once the tests pass with it.
-        "torch>=2.8,<2.15",  # 2.8 has matmuls of bf16 matrices with an fp32 result
-        "megatron-core>=0.16.1,<0.22",
+        "torch>=2.11,<2.17",  # an NGC image brings its own
+        "megatron-core>=0.21,<0.22",
         "nemo_toolkit>=3.0",
         "pytorch-lightning>=2.6,<2.7,!=2.6.2,!=2.6.3",  # those two were reported compromised
         "hydra-core>=1.3",
@@ -60,7 +60,7 @@ setup(
             "pytest-timeout",
             "pytest-xdist",
             "peft",
-            "triton>=3.4,<3.10",
+            "triton>=3.6,<3.10",
             "trl~=1.21.0",
             "selenium",
             "wandb",

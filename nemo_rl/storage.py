@@ -31,7 +31,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-Spread = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+type Spread = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 """A `map` that may run its items on other ranks."""
 
 

@@ -25,7 +25,7 @@ from nemo_rl.rollout.settings import GenerationSettings, RolloutSettings
 from nemo_rl.settings import Settings, flatten, merge
 from nemo_rl.types.sampler import Steer
 
-Group = Mapping[str, Any]
+type Group = Mapping[str, Any]
 
 
 class ConfiguredModule(LightningModule):

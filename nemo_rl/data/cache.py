@@ -8,19 +8,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from nemo_rl import storage
 from nemo_rl.errors import UserError
-
-Entry = TypeVar("Entry")
 
 SIZE_VARIABLE, _USUAL_GIB = "NEMO_RL_CACHE_GIB", "20"
 _LOCK = "filling"
 _SECONDS_TO_LOCK = 600  # a scratch folder with no lock file is younger than this, or abandoned
 
 
-def fetch(key: str, fill: Callable[[Path], None], read: Callable[[Path], Entry]) -> Entry:
+def fetch[Entry](key: str, fill: Callable[[Path], None], read: Callable[[Path], Entry]) -> Entry:
     """The entry for `key`. It is filled first if it is missing, or if `read` finds it damaged."""
     home = storage.cache("rows")
     folder = home / key

@@ -10,7 +10,7 @@ from nemo_rl.data.messages import Chat
 from nemo_rl.data.text import Cell
 from nemo_rl.errors import UserError
 
-Values = Mapping[str, Any]
+type Values = Mapping[str, Any]
 
 # OpenAI's names, for preference rows and from before tools.
 _OPENAI_NAMES = {"preferred_output": "chosen", "non_preferred_output": "rejected", "functions": "tools"}

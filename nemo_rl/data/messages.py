@@ -9,8 +9,8 @@ from typing import Any
 from nemo_rl.data.text import Cell
 from nemo_rl.errors import UserError
 
-Message = dict[str, Any]
-Chat = list[Message]
+type Message = dict[str, Any]
+type Chat = list[Message]
 
 ROLES = ("system", "user", "assistant", "tool")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")

@@ -17,7 +17,6 @@ from nemo_rl.data.template import BREAK
 from nemo_rl.data.text import Record
 from nemo_rl.errors import UserError
 from nemo_rl.types.episode import Episode
-from nemo_rl.types.ranks import Result
 
 
 @dataclass(frozen=True)
@@ -175,7 +174,7 @@ def _ids(spans: Sequence[Span]) -> np.ndarray:
     return np.frombuffer(ids, np.int32)
 
 
-def _at(place: str, work: Callable[[], Result]) -> Result | str:
+def _at[Result](place: str, work: Callable[[], Result]) -> Result | str:
     """The result, or the reason to leave the record out. An error names its place."""
     try:
         return work()

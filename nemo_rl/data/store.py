@@ -74,7 +74,7 @@ class TrainingData:
     batch_size: Callable[[int], int]  # their number
 
 
-Tally = dict[str, dict[str, list[Any]]]
+type Tally = dict[str, dict[str, list[Any]]]
 """For each kind of remark and its text: how many records it applies to, the first one's place, and its first row.
 
 The kinds are `dropped`, `notes`, `unused`, `forms`, and `columns` for those that reach reward functions.
@@ -143,7 +143,7 @@ class _Chunk:
     chats: int = 0
 
 
-_Work = tuple[Reader, int]  # and the number of records that were given in Python
+type _Work = tuple[Reader, int]  # and the number of records that were given in Python
 
 
 @uncollected()  # each full collection would go through all the objects of PyTorch and transformers

@@ -12,7 +12,7 @@ from typing import Any
 
 from nemo_rl.errors import UserError
 
-Record = tuple[str, Any]  # where it came from, for error messages, and its columns
+type Record = tuple[str, Any]  # where it came from, for error messages, and its columns
 
 _SEPARATORS = ",\t;|"
 

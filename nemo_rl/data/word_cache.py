@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from typing import Any
 
-Tokenize = Callable[[list[str]], list[list[int]]]
+type Tokenize = Callable[[list[str]], list[list[int]]]
 
 _WORD_START = re.compile(r" (?<=[\w!-~] )")  # a space after a character that no library takes for whitespace
 _MAX_CHARACTERS = 1 << 20  # of the words that are kept

@@ -85,11 +85,7 @@ def configure_allocator() -> None:
     """Expandable segments let activations and the KV cache take turns in the same memory, whatever their sizes."""
     if not any("expandable_segments" in os.environ.get(f"PYTORCH_{x}ALLOC_CONF", "") for x in ("", "CUDA_")):
         given = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF")
-        # The function has another name in older releases of torch.
-        configure = (
-            getattr(torch._C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings
-        )
-        configure(",".join(filter(None, [given, "expandable_segments:True"])))
+        torch._C._accelerator_setAllocatorSettings(",".join(filter(None, [given, "expandable_segments:True"])))
 
 
 def accelerator(machine: Machine) -> Any:

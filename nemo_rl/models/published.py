@@ -16,7 +16,7 @@ from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.table import stored_shapes, weights
 from nemo_rl.models.tensors import TensorFiles
 
-Read = Callable[[str], Tensor]
+type Read = Callable[[str], Tensor]
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
 

@@ -10,7 +10,7 @@ from nemo_rl.models.weight import Weight
 SCORE = "score.weight"  # of a sequence classifier
 LAYERS = "decoder.layers."
 
-_Parts = tuple[tuple[str, int], ...]
+type _Parts = tuple[tuple[str, int], ...]
 
 
 class _Linear(NamedTuple):

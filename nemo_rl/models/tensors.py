@@ -19,7 +19,7 @@ from nemo_rl.models.weight import TensorSlice
 
 INDEX_FILE = "model.safetensors.index.json"
 
-Index = Mapping[str, Mapping[str, list[int]]]  # for each file's name, the shape of each of its keys
+type Index = Mapping[str, Mapping[str, list[int]]]  # for each file's name, the shape of each of its keys
 _BYTES_PER_KEY = 16 << 10  # which take several times as long to read as a key of a header takes to parse
 _MOST_OPEN_FILES = 64
 

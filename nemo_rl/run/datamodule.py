@@ -170,7 +170,7 @@ class DataModule(LightningDataModule):
             held = set(store.index["record"][~kept].tolist())
             fingerprint = hashlib.sha256(fingerprint.encode() + kept.tobytes()).hexdigest()
         self._numbers = np.flatnonzero(kept)
-        summary.preview(store, self._numbers[0], reader.encoder)
+        summary.preview(store, int(self._numbers[0]), reader.encoder)
         rewards = store.index["reward"][kept]
         spread = float(rewards.std()) if np.ptp(rewards) else 0.0
         chat, sizes = 2 * store.chats > len(store), store.index["lengths"]
@@ -196,9 +196,8 @@ class DataModule(LightningDataModule):
     def sample(self, count: int) -> list[Row]:
         def read() -> list[Row]:
             random = np.random.default_rng([self._seed, DATA_STREAM])
-            return [
-                self.store[n] for n in random.choice(self._numbers, min(count, self.statistics.size), replace=False)
-            ]
+            chosen = random.choice(self._numbers, min(count, self.statistics.size), replace=False)
+            return [self.store[n] for n in chosen.tolist()]
 
         return self._world.from_first(read)
 

@@ -15,7 +15,7 @@ from nemo_rl.types.ranks import Ranks
 # Each use of randomness has its own stream, keyed by the seed, this number and the step.
 ROLLOUT_STREAM, EVALUATION_STREAM, ORDER_STREAM, DATA_STREAM, CHOICE_STREAM = range(5)
 
-Timer = Callable[[str], AbstractContextManager[None]]
+type Timer = Callable[[str], AbstractContextManager[None]]
 """Adds the time spent inside it to the metric `time/<phase>`."""
 
 

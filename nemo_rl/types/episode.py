@@ -90,5 +90,5 @@ class Work(NamedTuple):
         lengths = np.array([episode.packed_length for episode in kept], np.int64)
         tokens = int(lengths.sum()) - sum(len(episode.prompt) for episode in kept) + sum(prompts.values())
         return cls(
-            tokens, sum(episode.num_trained for episode in kept), float(lengths @ lengths / max(1, lengths.sum()))
+            tokens, sum(episode.num_trained for episode in kept), int(lengths @ lengths) / max(1, int(lengths.sum()))
         )

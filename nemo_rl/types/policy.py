@@ -25,7 +25,7 @@ class Output(dict[str, Tensor]):
     """
 
 
-Loss = Callable[[Batch, Output], tuple[Tensor, dict[str, Tensor]]]
+type Loss = Callable[[Batch, Output], tuple[Tensor, dict[str, Tensor]]]
 """Gives a micro-batch's terms of the loss and of any metrics, which are summed over the update."""
 
 

@@ -1,12 +1,9 @@
 """How code above the engine spreads work over the ranks. Every rank must make the same calls."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Ranks(Protocol):
@@ -16,10 +13,10 @@ class Ranks(Protocol):
     def barrier(self) -> None:
         """Wait for all ranks, however long they take."""
 
-    def gather(self, value: Item) -> list[Item]:
+    def gather[Item](self, value: Item) -> list[Item]:
         """Every rank's value, which should be small."""
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    def map[Item, Result](self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Run item i on rank i modulo `size`, and give every rank all results, which should be small.
 
         A `UserError` on one rank is raised on all.

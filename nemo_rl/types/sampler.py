@@ -16,7 +16,7 @@ class FinalStates(NamedTuple):
     head: Callable[[str], Tensor]  # by name: [N, 1], a vocabulary head's [N, V], or a tied head's direction [N, H]
 
 
-Steer = Callable[[FinalStates], Tensor]
+type Steer = Callable[[FinalStates], Tensor]
 """Gives the logits to sample from."""
 
 

@@ -28,7 +28,7 @@ from nemo_rl.models import budgets
 from nemo_rl.models.budgets import BLOCK_TOKENS
 from nemo_rl.types.sampler import Sampling
 
-Pending = Callable[[], Tensor]
+type Pending = Callable[[], Tensor]
 """Waits for some passes, and gives their tokens and log-probs on the host, as [passes, 2, rows]."""
 
 

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-PackedAttention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+type PackedAttention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """Causal attention over the segments of a packed sequence. It takes queries, keys, values and any sinks.
 
 A sink is a further logit in a head's softmax, which has no value. Keys after the last segment serve only as prefixes.
 """
 
-Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor | None], Tensor]
+type Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """Takes the layer's number on this stage, and then the same."""
 
-Windows = Sequence[int | None]  # the sliding window of each layer of the stage
+type Windows = Sequence[int | None]  # the sliding window of each layer of the stage
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from nemo_rl.engine.kernels.attention import DecodeStep
 
-Recur = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+type Recur = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """A delta net's convolution and recurrence. It takes the layer's number on this stage; each key head's query, key and
 values, [T, H, 2 K + R V]; the convolution's weights, [H, 2 K + R V, width]; and g and beta, [T, H, 2, R]. It gives
 [T, H, R, V]."""

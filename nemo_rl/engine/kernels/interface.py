@@ -18,8 +18,8 @@ from nemo_rl.engine.kernels.delta_rule import Recur
 from nemo_rl.engine.kernels.race import race, unnormalized_probabilities
 from nemo_rl.models import budgets
 
-Replay = Callable[[], None]
-Recorder = Callable[[Callable[[], None]], Replay]
+type Replay = Callable[[], None]
+type Recorder = Callable[[Callable[[], None]], Replay]
 """Runs a function once, and returns one that runs the same kernels again on the same memory."""
 
 # Their results are kept when a layer is recomputed, as their cost grows with the square of a row's length.
@@ -226,8 +226,8 @@ class Kernels:
 
 
 def has_grouped_mm(dtype: torch.dtype, *widths: int) -> bool:
-    """PyTorch has it from 2.10 on, for rows of a multiple of 16 bytes."""
-    return hasattr(functional, "grouped_mm") and not any(width * dtype.itemsize % 16 for width in widths)
+    """PyTorch has it for rows of a multiple of 16 bytes."""
+    return not any(width * dtype.itemsize % 16 for width in widths)
 
 
 def sorted_top_p_threshold(descending: Tensor, top_p: float) -> Tensor:

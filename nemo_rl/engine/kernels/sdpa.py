@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from nemo_rl.engine.kernels.attention import Attend, DecodeStep, PackedAttention, Segment, effective_window
 from nemo_rl.models.budgets import BLOCK_TOKENS
 
-Upload = Callable[[Any], Tensor]
+type Upload = Callable[[Any], Tensor]
 
 _GATHER_BYTES = 64 << 20  # of keys that a decoding step copies out of the cache at once
 

@@ -12,7 +12,7 @@ from nemo_rl.models.parameters import stage_layers
 from nemo_rl.models.spec import ModelSpec
 
 
-@uncompiled()  # from 0.21 on, checking a config imports more layers
+@uncompiled()  # checking a config imports more layers
 def megatron_config(spec: ModelSpec, topology: Topology, dtype: torch.dtype) -> TransformerConfig:
     a, device = spec.architecture, topology.device
     layout = [

@@ -17,7 +17,7 @@ from nemo_rl.engine.kernels.delta_rule import split_channels
 from nemo_rl.engine.kernels.interface import Kernels
 from nemo_rl.models.architecture import DeltaNet
 
-States = tuple[Tensor, Tensor]
+type States = tuple[Tensor, Tensor]
 """For N rows: the convolution's last inputs, [N, width - 1, H, channels], and the states, [N, H, R, K, V]."""
 
 

@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from nemo_rl.engine.parallel import gloo
 from nemo_rl.errors import SharedError, UserError
-from nemo_rl.types.ranks import Item, Result
 
 
 class Group:
@@ -47,7 +46,9 @@ class Group:
         """Sum this rank's part of `whole` over the members, in place. The function waits for that."""
         own = whole.chunk(self.size)[self.rank]
         if not whole.is_cpu:
-            return dist.reduce_scatter_tensor(own, whole, group=self.group, async_op=True).wait
+            transfer = dist.reduce_scatter_tensor(own, whole, group=self.group, async_op=True)
+            assert transfer
+            return transfer.wait
         gloo.reduce_scatter(own, whole, group=self.group)  # at once, as a CPU has no core to spare
         return lambda: None
 
@@ -90,14 +91,14 @@ class HostGroup(Group):
         dist.gather_object(value, values, self.peer(0), self.group)
         return values or []
 
-    def from_first(self, function: Callable[[], Result]) -> Result:
+    def from_first[Result](self, function: Callable[[], Result]) -> Result:
         """Run `function` on the first rank alone, and give every rank its result."""
         outcome = [function() if self.first else None]
         if self.size > 1:
             dist.broadcast_object_list(outcome, src=self.peer(0), group=self.group)
         return outcome[0]  # type: ignore[return-value]
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    def map[Item, Result](self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         failure = None
         try:
             own: Any = {n: function(items[n]) for n in range(self.rank, len(items), self.size)}

@@ -11,7 +11,6 @@ from nemo_rl import console
 from nemo_rl.engine.parallel.topology import Topology
 from nemo_rl.errors import OutOfMemory, out_of_memory
 from nemo_rl.models.spec import MemoryChoice
-from nemo_rl.types.ranks import Result
 
 _FEWEST_TOKENS = 256
 
@@ -31,7 +30,7 @@ class MemoryGuard:
         if self._can_agree and any(self._world.gather(False)):
             raise _RanOutElsewhere
 
-    def attempt(self, forward_and_backward: Callable[[], Result]) -> Result | None:
+    def attempt[Result](self, forward_and_backward: Callable[[], Result]) -> Result | None:
         """None, on all ranks, if any ran out of memory."""
         self._has_agreed = False
         try:

@@ -11,7 +11,7 @@ from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.parameters import pipeline_depth
 from nemo_rl.types.episode import Episode
 
-Plan = list[list[list[int]]]  # for each data-parallel replica its micro-batches, as lists of episode indices
+type Plan = list[list[list[int]]]  # for each data-parallel replica its micro-batches, as lists of episode indices
 
 
 class _Unit(NamedTuple):

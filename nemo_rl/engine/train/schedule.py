@@ -25,7 +25,7 @@ class Scheduled(NamedTuple):
     micro_batch: MicroBatch
 
 
-Read = Callable[[list[int], dict[str, Tensor]], tuple[Tensor, Any]]
+type Read = Callable[[list[int], dict[str, Tensor]], tuple[Tensor, Any]]
 """On the last stage, takes a micro-batch's rows and outputs, and gives its loss and a result."""
 
 _FILLER = Episode.of([0], [0])

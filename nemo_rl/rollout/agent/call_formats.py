@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-Schemas = Sequence[dict[str, Any]]
+type Schemas = Sequence[dict[str, Any]]
 
 
 class ToolCall(NamedTuple):

@@ -93,7 +93,7 @@ def _ground_truth(sample: Sample) -> Any:
     return about.get("ground_truth") if isinstance(about, Mapping) else sample.row.extra.get("ground_truth")
 
 
-_Getter = Callable[[Sample], Any]
+type _Getter = Callable[[Sample], Any]
 OF_SAMPLES: dict[str, _Getter] = {
     "prompts": lambda sample: sample.row.prompt,
     "outputs": lambda sample: sample.output,

@@ -29,7 +29,7 @@ from nemo_rl.types.policy import Policy
 from nemo_rl.types.ranks import Ranks, owned_ranges
 
 _BATCH_TOKENS = 8192
-_Scored = tuple[float | None, int]  # a score, or None for a text with no tokens, and the number of tokens
+type _Scored = tuple[float | None, int]  # a score, or None for a text with no tokens, and the number of tokens
 
 
 class Classifier:

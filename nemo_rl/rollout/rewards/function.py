@@ -27,7 +27,7 @@ from nemo_rl.rollout.rewards.arguments import (
 from nemo_rl.rollout.rewards.deadline import Late, deadline, start
 from nemo_rl.settings import locate
 
-Scores = list[float | None]
+type Scores = list[float | None]
 
 EXTRA = "log_extra/"  # before the name of a part that is a column for tables, and may hold anything
 

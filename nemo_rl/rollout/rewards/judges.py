@@ -17,7 +17,7 @@ from nemo_rl.settings import Location, NamedFunction, Settings
 from nemo_rl.types.context import RunContext
 from nemo_rl.types.ranks import Ranks
 
-Match = tuple[Sample, Sample]
+type Match = tuple[Sample, Sample]
 Verdict = float | str  # 0 for the first completion, 1 for the second, 0.5 for a tie; or why there is none
 
 KEY_VARIABLE = "JUDGE_API_KEY"

@@ -92,13 +92,12 @@ class CudaKernels(Kernels):
     @cached_property
     def _has_newer_flash(self) -> bool:
         """Has PyTorch call FlashAttention 3 or 4 in the place of its own, if one is installed that suits the GPU."""
-        activate = getattr(torch.nn.attention, "activate_flash_attention_impl", None)
         for name, module, generations in (
             ("FA3", "flash_attn_interface", (9,)),
             ("FA4", "flash_attn.cute.interface", (9, 10)),
         ):
-            if activate and self._generation in generations and _imports(module):
-                activate(name)
+            if self._generation in generations and _imports(module):
+                torch.nn.attention.activate_flash_attention_impl(name)
                 return True
         return False
 

@@ -18,7 +18,7 @@ from nemo_rl.engine.kernels.attention import Segment
 
 LONG_ROW = 4096  # tokens, from which cuDNN's lead pays for a call of its own and for padding
 
-_Upload = Callable[..., Tensor]
+type _Upload = Callable[..., Tensor]
 
 
 class FlashAttention:
