@@ -1,12 +1,22 @@
-"""Making sure that no child process outlives the run."""
+"""The child processes of a run: how they start, and making sure that none outlives it."""
 
 import ctypes
+import multiprocessing
 import signal
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+
+
+def fork_by_default() -> None:
+    """From Python 3.14 on, `multiprocessing` starts its processes from a server.
+
+    Those would run a user's training script again, and cannot be given a reward's local functions.
+    """
+    if multiprocessing.get_start_method() == "forkserver":
+        multiprocessing.set_start_method("fork", force=True)
 
 
 def die_with_parent() -> None:

@@ -27,6 +27,7 @@ from nemo_rl.launch.watchdog import Watchdog
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.models.layout import Layout
 from nemo_rl.models.spec import MemoryChoice, ModelSpec
+from nemo_rl.processes import fork_by_default
 from nemo_rl.run.datamodule import DataModule
 from nemo_rl.run.folder import RunFolder
 from nemo_rl.run.lightning import KnownRanks
@@ -107,6 +108,7 @@ class MegatronStrategy(DDPStrategy):
         os.environ["RANK"] = str(self.rank_info.rank)  # the first thing that NeMo's rank utilities read
         super().set_world_ranks()
         console.calm()
+        fork_by_default()
 
     def _configure_launcher(self) -> None:
         self._launcher = _Launch(self)

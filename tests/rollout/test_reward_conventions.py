@@ -114,7 +114,7 @@ def length(text):
     return len(text)
 
 def reward(outputs):
-    process = multiprocessing.Process(target=time.sleep, args=(600,))
+    process = multiprocessing.Process(target=lambda: time.sleep(600))  # which only a fork can be given
     process.start()
     process.terminate()
     process.join()
