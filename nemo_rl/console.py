@@ -39,7 +39,6 @@ def calm() -> None:
     warnings.filterwarnings("ignore", module=r"(megatron|pytorch_lightning|lightning_fabric)\.")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"(torch|contextlib|copyreg)")
     warnings.filterwarnings("ignore", message=r"barrier\(\): using the device")
-    warnings.filterwarnings("ignore", message="Triton is not supported")  # fla-core's, which Megatron imports on a CPU
     hide_bars()
     if is_rank_zero() and sys.stderr.isatty():
         huggingface_hub.utils.enable_progress_bars()

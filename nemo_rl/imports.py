@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,6 +17,18 @@ def uncollected() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextmanager
+def hidden(package: str) -> Iterator[None]:
+    """Importing it fails meanwhile, unless it is loaded already, so a library that can do without it starts sooner."""
+    hides = package not in sys.modules
+    sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if hides:
+            del sys.modules[package]
 
 
 @contextmanager

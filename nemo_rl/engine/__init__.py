@@ -3,11 +3,12 @@
 import logging
 import warnings
 
+from nemo_rl.console import hushed
 from nemo_rl.imports import uncollected, uncompiled
 
-# Megatron warns about each optional package that it lacks, on every rank.
+# Megatron warns about each optional package that it lacks, on every rank, and has torch look for a CUDA compiler.
 logging.getLogger("megatron").setLevel(logging.ERROR)
-with warnings.catch_warnings(), uncollected(), uncompiled():
+with warnings.catch_warnings(), hushed("torch.utils.cpp_extension"), uncollected(), uncompiled():
     warnings.simplefilter("ignore")
     import megatron.core.distributed
     import megatron.core.models.gpt

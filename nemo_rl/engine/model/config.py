@@ -7,12 +7,14 @@ from nemo_rl.engine import kernels
 from nemo_rl.engine.kernels.activations import ACTIVATIONS
 from nemo_rl.engine.parallel import megatron_on_cpu
 from nemo_rl.engine.parallel.topology import Topology
-from nemo_rl.imports import uncompiled
+from nemo_rl.imports import hidden, uncompiled
 from nemo_rl.models.parameters import stage_layers
 from nemo_rl.models.spec import ModelSpec
 
 
-@uncompiled()  # checking a config imports more layers
+# Checking a config imports more of Megatron's layers, and they would load fla-core, which takes over a second.
+@uncompiled()
+@hidden("fla")
 def megatron_config(spec: ModelSpec, topology: Topology, dtype: torch.dtype) -> TransformerConfig:
     a, device = spec.architecture, topology.device
     layout = [
