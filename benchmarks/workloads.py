@@ -125,7 +125,7 @@ def _offline(shape: str, algorithm: str, answers: Sequence[int], **options: obje
     return Workload(shape, algorithm, [1] * len(answers), answers, steps=4, attention=True, **options)
 
 
-# TRL is measured on those with `peer_rows`, which is the largest power of two that fits.
+# TRL is measured on those with `peer_rows`, which is the largest power of two that should fit.
 TRAINING = {
     "SFT, 1.7B": _offline(_SMALL, "sft", spread(255, 2047, 32), peer_rows=8, padding_free=True),
     "SFT, 1.7B, 16,000 tokens": _offline(_SMALL, "sft", [15_999] * 2),
