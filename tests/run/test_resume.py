@@ -8,6 +8,7 @@ import signal
 from functools import cache
 from pathlib import Path
 
+import commands
 import jobs
 import pytest
 import tiny
@@ -171,6 +172,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(models, unbroken, tmp_path
 
     class Fill(Callback):
         def on_train_batch_end(self, *_):
+            commands.wait_for((tmp_path / "checkpoints/step_1").is_dir)  # which is written in the background
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
 
