@@ -8,6 +8,8 @@ _CACHE = tempfile.TemporaryDirectory()
 os.environ |= {"HF_ASSETS_CACHE": _CACHE.name, "XDG_STATE_HOME": _CACHE.name}
 os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ["USE_HUB_KERNELS"] = "NO"  # on a GPU, transformers would download kernels for its models
+if timeout := os.environ.get("HF_HUB_ETAG_TIMEOUT"):  # the Hub's HTTP client overflows on one of over 24 days
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(timeout), 86_400))
 
 import tiny  # noqa: E402
 import torch  # noqa: E402
@@ -16,7 +18,14 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the slow cases that are marked `exhaustive`")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -169,6 +169,7 @@ def test_an_8b_model_with_lora_is_planned_onto_one_h100(capsys):
     assert "It fits" in text and float(re.search(r"heads\W+([\d.]+)", text)[1]) < 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", [1, 2, 3])  # `test_cli.py` has the seed 0
 def test_the_defaults_learn_shortest_paths(seed):
     assert compose(["algorithm=ilql", "task=randomwalks"])["algorithm"].keys() == {"_target_"}

@@ -124,7 +124,16 @@ def test_the_reward_example_learns_to_rank_walks_from_starts_that_it_never_saw()
     assert sum(row["train/accuracy"] for row in rows[-10:]) / 10 > 0.9
 
 
-@pytest.mark.parametrize("algorithm", ["ilql", "ppo", "grpo", "sft", "dpo", "cpo", "orpo", "kto", "gkd"])
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        "ilql",
+        "ppo",
+        "grpo",
+        "dpo",
+        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("sft", "cpo", "orpo", "kto", "gkd")),
+    ],
+)
 def test_each_example_learns_shortest_paths(algorithm):
     command = [sys.executable, ROOT / f"examples/nemo_{algorithm}.py"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -18,7 +18,7 @@ from nemo_rl.types.episode import Episode
 
 TINY = [*tiny.FAMILIES, "llama_tied", "nemo"]
 REAL = ["EleutherAI/pythia-70m", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-NAMES = [*TINY, *(pytest.param(name, marks=pytest.mark.hub) for name in REAL)]
+NAMES = [*TINY, *(pytest.param(name, marks=[pytest.mark.hub, pytest.mark.exhaustive]) for name in REAL)]
 MIXTURES, OVER_EXPERTS = ["qwen3_moe", "mixtral", "gpt_oss", "qwen3_5_moe_text"], {"tensor": 2, "expert": 2}
 # Rows of up to 56 tokens, against windows of 5 and 6 and scalings that start from 16 positions.
 PROBE = {"vocabulary": 30, "longest": 29, "completions": 24}

@@ -15,7 +15,10 @@ from nemo_rl.types.episode import Episode
 from nemo_rl.types.sampler import Sampling
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3", "qwen3_5_text", "gpt_oss"])
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3", "qwen3_5_text", "gpt_oss", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("gpt2", "mistral"))],
+)
 def test_decoding_follows_hugging_faces_model(family, tmp_path, request):
     """Rows finish within a burst, move between slots and are replaced, under graphs of several sizes."""
     prompts = [episode.prompt for episode in engines.ragged(len(tiny.TOKENS), 12, 6, prefix=16).episodes]
@@ -53,6 +56,7 @@ def test_graphs_are_recorded_once_and_follow_the_cache_and_the_adapter(as_on_a_g
     torch.testing.assert_close(found, policy.score([batch])["logprobs"], atol=1e-5, rtol=0)
 
 
+@pytest.mark.exhaustive
 def test_training_and_graphs_under_tensor_and_pipeline_parallelism_equal_the_dense_version(models, tmp_path):
     job = case("ilql", models, eval=tiny.prompts(3), generation={"max_new_tokens": 3})
     if torch.cuda.is_available():

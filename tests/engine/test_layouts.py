@@ -13,8 +13,8 @@ LAYOUTS = {
     "one": (1, {}, [*CASES, *MIXTURE_CASES]),
     "dp2": (2, {}, CASES),
     "tp2": (2, {"tensor": 2}, CASES),
-    "tp2_sp": (2, {"tensor": 2, "sequence": True}, EACH_ALGORITHM),
     "pp2": (2, {"pipeline": 2}, CASES),
+    "tp2_sp": (2, {"tensor": 2, "sequence": True}, EACH_ALGORITHM),
     "pp3": (3, {"pipeline": 3}, ["ilql_frozen_recomputed", "ppo", "ppo_critic", "grpo_small_cache", "dpo", "gkd"]),
     "tp4": (4, {"tensor": 4, "sequence": True}, ["ilql_full", "ppo", "grpo_lora", "sft", "dpo", "orpo", "gkd"]),
     "tp2_pp2_dp2": (
@@ -33,9 +33,23 @@ LAYOUTS = {
     "ep2_tp2": (4, {"expert": 2, "tensor": 2, "sequence": True}, MIXTURE_CASES),
     "ep2_pp2": (4, {"expert": 2, "pipeline": 2}, MIXTURE_CASES),
 }
-IN_BF16 = [layout for layout, (devices, _, names) in LAYOUTS.items() if devices > 1 and "ppo" in names]
 TOLERANCE = 1e-5
 pytestmark = pytest.mark.timeout(1500)  # the first test of each number of ranks waits for all of their runs
+
+
+def runs():
+    """Each layout always has its first case and PPO. It takes turns with the other layouts at the rest."""
+    for turn, (layout, (devices, _, names)) in enumerate(LAYOUTS.items()):
+        every = {1: 1, 2: 3}.get(devices, 10)
+        for number, name in enumerate(names):
+            usual = number == 0 or name == "ppo" or number % every == turn % every
+            yield pytest.param(layout, name, marks=() if usual else pytest.mark.exhaustive)
+
+
+def runs_in_bf16():
+    for layout, (devices, _, names) in LAYOUTS.items():
+        if devices > 1 and "ppo" in names:
+            yield pytest.param(layout, "bf16", marks=() if devices == 2 else pytest.mark.exhaustive)
 
 
 @pytest.fixture(scope="module")
@@ -44,18 +58,23 @@ def expected(models):
 
 
 @pytest.fixture(scope="module")
-def trained(models, tmp_path_factory):
+def trained(models, tmp_path_factory, request):
+    """One launch for each number of ranks makes the runs of all the selected tests."""
     home = tmp_path_factory.mktemp("layouts")
+    selected = [
+        item.callspec.params
+        for item in request.session.items
+        if "trained" in item.fixturenames and item.path == request.path
+    ]
 
     @cache
     def launch(devices):
         work, still = [], {"trainer": {"precision": "bf16-mixed"}, "optim": {"lr": 0}}
-        for layout, (count, parallel, names) in LAYOUTS.items():
-            work += [
-                (case(name, models, parallel=parallel), home / layout / name) for name in names if count == devices
-            ]
-            if count == devices and layout in IN_BF16:
-                work.append((case("ppo", models, parallel=parallel, **still), home / layout / "bf16"))
+        for layout, name in ((x["layout"], x["name"]) for x in selected):
+            count, parallel, _ = LAYOUTS[layout]
+            if count == devices:
+                job = case("ppo", models, **still) if name == "bf16" else case(name, models)
+                work.append((job | {"parallel": parallel}, home / layout / name))
         try:
             return jobs.launch(work, devices, home)
         except AssertionError as failure:  # kept, so that the launch is not tried again for each test
@@ -71,7 +90,7 @@ def trained(models, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("layout", "name"), [(layout, name) for layout, x in LAYOUTS.items() for name in x[2]])
+@pytest.mark.parametrize(("layout", "name"), list(runs()))
 def test_training_equals_the_dense_version(layout, name, trained, expected):
     assert_matches(trained(name, layout), expected(name))
 
@@ -87,9 +106,9 @@ def test_the_kernels_that_only_large_models_use_give_the_same(name, models, expe
     assert_matches(tmp_path, expected(name))
 
 
-@pytest.mark.parametrize("layout", IN_BF16)
-def test_in_bf16_a_rate_of_zero_keeps_the_ratio_at_one(layout, trained):
-    for row in jobs.metrics(trained("bf16", layout))[1:]:
+@pytest.mark.parametrize(("layout", "name"), list(runs_in_bf16()))
+def test_in_bf16_a_rate_of_zero_keeps_the_ratio_at_one(layout, name, trained):
+    for row in jobs.metrics(trained(name, layout))[1:]:
         assert (row["train/ratio"], row["rollout/kl"]) == pytest.approx((1, 0), abs=1e-4)
 
 

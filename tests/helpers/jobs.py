@@ -1,12 +1,15 @@
 """Runs training jobs through plain Lightning. As a script, one launch of N ranks serves a list of them."""
 
+import gc
 import json
+import multiprocessing
 import os
 import signal
 import sys
 import tempfile
 from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
+from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,6 +17,7 @@ import commands
 import engines
 import tiny
 import torch
+from lightning_fabric.plugins.environments.lightning import find_free_network_port
 from pytorch_lightning import Callback, Trainer
 from safetensors.torch import save_file
 from torch.autograd.graph import saved_tensors_hooks
@@ -26,6 +30,7 @@ from nemo_rl.engine.parallel.collectives import Group
 from nemo_rl.models import budgets
 from nemo_rl.models.checkpoint import Checkpoint
 from nemo_rl.models.tensors import TensorFiles, slice_key
+from nemo_rl.processes import die_with_parent
 from nemo_rl.types.sampler import Sampling
 
 
@@ -260,8 +265,35 @@ def results(folder):
     ]
 
 
-if __name__ == "__main__":
-    for job, folder in json.loads(Path(sys.argv[1]).read_text()):
+def serve(listing, devices, env):
+    os.environ |= env
+    for job, folder in json.loads(Path(listing).read_text()):
         print(folder, flush=True)
         with as_on_a_gpu() if job.get("as_on_a_gpu") else running_out(job.get("room")):
-            fit(job, folder, int(sys.argv[2]))
+            fit(job, folder, devices)
+
+
+def fork_ranks(listing, devices):
+    """With torchrun's variables. A fork saves each rank the ten seconds that importing the libraries takes."""
+    import_module("nemo_rl.cli.job")
+    gc.freeze()
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
+    shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(devices))
+
+    def run_rank(rank):
+        die_with_parent()
+        serve(listing, devices, shared | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)))
+
+    ranks = [multiprocessing.get_context("fork").Process(target=run_rank, args=(rank,)) for rank in range(devices)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    sys.exit(any(rank.exitcode for rank in ranks))
+
+
+if __name__ == "__main__":
+    if int(sys.argv[2]) == 1:
+        serve(sys.argv[1], 1, {})
+    else:
+        fork_ranks(sys.argv[1], int(sys.argv[2]))

@@ -69,6 +69,7 @@ def test_the_other_node_ends_when_rank_zero_is_killed(models, tmp_path):
     assert (tmp_path / "log1").read_text().strip().startswith("error: rank 0 died")
 
 
+@pytest.mark.exhaustive
 def test_after_each_kind_of_fault_a_run_still_equals_the_unbroken_one(tmp_path):
     soak.soak(tmp_path, [["kill", "raise", "fill"], ["kill in a save", "damage"]])
     assert "It is set aside" in (tmp_path / "run_1.log").read_text()

@@ -99,9 +99,11 @@ class Allocated(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize(
-    "name", [*(name for name in JOBS if name.startswith(("SFT", "ILQL"))), "GRPO, 1.7B, long", "1.7B, short"]
-)
+SCALED = ["SFT, 1.7B, 32,000 tokens", "ILQL, 1.7B", "GRPO, 1.7B, long"]
+ALSO_SCALED = ["SFT, 1.7B", "SFT, 1.7B, 16,000 tokens", "SFT, 8B, LoRA", "ILQL, 8B, LoRA", "1.7B, short"]
+
+
+@pytest.mark.parametrize("name", [*SCALED, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ALSO_SCALED)])
 def test_the_plan_is_within_15_percent_of_what_it_allocates_when_scaled_down(name, tmp_path, monkeypatch):
     """Weights, activations and logits all shrink by the square of the scale."""
     work, choice, full = JOBS[name], on_an_h100(JOBS[name], tmp_path / "full").choice, shapes.config(JOBS[name].shape)

@@ -135,7 +135,12 @@ def stuck(outputs):
 
 
 @pytest.mark.parametrize(
-    ("name", "devices", "code"), [("reward", 1, 0), ("reward", 2, 0), ("stuck", 1, 1), ("stuck", 2, 1)]
+    ("name", "devices", "code"),
+    [
+        ("reward", 1, 0),
+        ("stuck", 2, 1),
+        *(pytest.param(*x, marks=pytest.mark.exhaustive) for x in (("reward", 2, 0), ("stuck", 1, 1))),
+    ],
 )
 def test_a_function_may_use_processes_and_leaves_none_behind(name, devices, code, models, tmp_path):
     Path("sandbox.py").write_text(_SANDBOX)
