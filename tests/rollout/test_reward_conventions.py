@@ -1,6 +1,7 @@
 """Reward functions that were written for TRL or verl, or that use processes, run unchanged."""
 
 import asyncio
+import sys
 import time
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
 from nemo_rl.rollout.rewards.arguments import Sample
 from nemo_rl.rollout.rewards.classifier import Classifier
+from nemo_rl.rollout.rewards.function import Call, Function
 from nemo_rl.rollout.rewards.manager import RewardManager, RewardSettings
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -105,6 +107,14 @@ def test_the_trainers_state_and_the_logging_hooks(models):
         [0, 1 / 3, 2 / 3]
     )
     assert all(row["shouted"] == row["output"].upper() for row in tiny.read_jsonl(Path("run/completions/step_3.jsonl")))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="earlier ones evaluate an annotation at once")
+def test_an_annotation_may_name_what_only_a_type_checker_imports():
+    def reward(outputs: list[str], tokenizer: NotImported):  # noqa: F821
+        return [len(text) for text in outputs]
+
+    assert Call(Function(reward, 60), [Sample(Row(""), "abc")], None).scores() == {"reward": [3]}
 
 
 _SANDBOX = """

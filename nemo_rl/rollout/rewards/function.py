@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import sys
 import time
 import traceback
 from collections import defaultdict
@@ -32,6 +33,15 @@ type Scores = list[float | None]
 EXTRA = "log_extra/"  # before the name of a part that is a column for tables, and may hold anything
 
 
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    """From Python 3.14 on, an annotation may name something that is imported only for a type checker."""
+    if sys.version_info < (3, 14):
+        return inspect.signature(function)
+    from annotationlib import Format
+
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
 class Function:
     """A reward, metric or judge function, which is given by keyword the arguments that it accepts."""
 
@@ -40,7 +50,7 @@ class Function:
         self.function, self.timeout = function, timeout
         self.label, self.group = f"the {kind} function {self.name}", "judge" if kind == "judge" else "reward"
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        parameters = inspect.signature(function).parameters.values()
+        parameters = _signature(function).parameters.values()
         named = [x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
         self._named, self._required = {x.name for x in named}, [x.name for x in named if x.default is x.empty]
         self._takes_any = any(x.kind == x.VAR_KEYWORD for x in parameters)
