@@ -26,9 +26,8 @@ from nemo_rl.models.tensors import slice_key, write_tensors
 from nemo_rl.run.checkpoints import engines
 from nemo_rl.run.open_run import OpenRun
 
-type _Written = tuple[
-    dict[str, str], dict[str, dict[str, list[int]]]
-]  # each file's checksum, and each tensor file's keys
+# Each file's checksum, and each tensor file's keys.
+type _Written = tuple[dict[str, str], dict[str, dict[str, list[int]]]]
 
 
 class Saver:
