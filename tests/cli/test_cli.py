@@ -117,6 +117,7 @@ def test_the_early_check_uses_each_algorithms_own_settings(name):
     assert getattr(nemo_rl, name).Settings is BY_CLASS[name]
 
 
+@pytest.mark.exhaustive
 def test_the_reward_example_learns_to_rank_walks_from_starts_that_it_never_saw():
     subprocess.run([sys.executable, ROOT / "examples/nemo_reward.py", "run.dir=run"], capture_output=True, check=True)
     rows = jobs.metrics(Path("run"))  # only a few starts are held out, so their accuracy swings
@@ -129,9 +130,7 @@ def test_the_reward_example_learns_to_rank_walks_from_starts_that_it_never_saw()
     [
         "ilql",
         "ppo",
-        "grpo",
-        "dpo",
-        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("sft", "cpo", "orpo", "kto", "gkd")),
+        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("grpo", "sft", "dpo", "cpo", "orpo", "kto", "gkd")),
     ],
 )
 def test_each_example_learns_shortest_paths(algorithm):

@@ -63,6 +63,7 @@ def test_an_export_gives_those_that_need_no_starting_model(algorithm, alone, mod
     assert (found.keys() == want.keys(), "eval/loss" in found, len(found) > 3) == (alone, alone, True)
 
 
+@pytest.mark.exhaustive
 def test_another_layout_evaluates_and_takes_typed_prompts(models):
     want = train("ilql", models, "generation.eval.temperature=0", "model.lora.rank=2")
     command, layout = [sys.executable, "-m", "nemo_rl"], ["trainer.devices=2", "trainer.accelerator=cpu"]

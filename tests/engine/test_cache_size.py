@@ -6,6 +6,7 @@ import os
 
 import jobs
 import numpy as np
+import pytest
 import tiny
 
 LAYOUTS = {"dp2": {"tensor": 1}, "tp2": {"tensor": 2}, "pp2": {"pipeline": 2}}
@@ -19,6 +20,7 @@ def record(outputs, completion_ids, prompts, log):
     return [len(output) for output in outputs]
 
 
+@pytest.mark.exhaustive
 def test_geometric_lengths_of_mean_50_in_a_cache_of_1_3_times_the_live_tokens(tmp_path):
     path = tiny.save_model(
         tmp_path / "model", "llama", num_hidden_layers=2, max_position_embeddings=4096, vocab_size=50

@@ -17,7 +17,7 @@ from nemo_rl.types.sampler import Sampling
 
 @pytest.mark.parametrize(
     "family",
-    ["qwen3", "qwen3_5_text", "gpt_oss", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("gpt2", "mistral"))],
+    ["qwen3_5_text", "gpt_oss", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("gpt2", "mistral", "qwen3"))],
 )
 def test_decoding_follows_hugging_faces_model(family, tmp_path, request):
     """Rows finish within a burst, move between slots and are replaced, under graphs of several sizes."""

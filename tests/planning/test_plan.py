@@ -33,7 +33,9 @@ LLAMA_8B |= {
 }
 
 
-@pytest.mark.parametrize("parallel", [{"tensor": 2}, {"pipeline": 2}, {}])
+@pytest.mark.parametrize(
+    "parallel", [{"tensor": 2}, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ({"pipeline": 2}, {}))]
+)
 def test_parameters_and_their_state_are_counted_exactly(parallel, models, tmp_path):
     names = ["ilql", "ilql_full", "ppo_lora_top", "ppo_critic", "dpo", "reward", "gkd"]
     precisions = dict(zip(names, ["bf16-mixed"] + ["bf16-mixed", "32-true"] * 3, strict=True))
@@ -144,6 +146,7 @@ trainer.fit(Watch(sys.argv[1], generation={"max_new_tokens": 1}), nemo_rl.DataMo
 """
 
 
+@pytest.mark.exhaustive
 def test_no_rank_holds_the_whole_model_while_it_loads(tmp_path):
     path = tiny.save_model(tmp_path / "model", "llama", hidden_size=1024, intermediate_size=4096, num_hidden_layers=6)
     subprocess.run([sys.executable, "-c", _LOADING, path], check=True)

@@ -99,8 +99,8 @@ class Allocated(TorchDispatchMode):
         return result
 
 
-SCALED = ["SFT, 1.7B, 32,000 tokens", "ILQL, 1.7B", "GRPO, 1.7B, long"]
-ALSO_SCALED = ["SFT, 1.7B", "SFT, 1.7B, 16,000 tokens", "SFT, 8B, LoRA", "ILQL, 8B, LoRA", "1.7B, short"]
+SCALED = ["ILQL, 1.7B", "GRPO, 1.7B, long"]
+ALSO_SCALED = [*(name for name in JOBS if name.startswith("SFT")), "ILQL, 8B, LoRA", "1.7B, short"]
 
 
 @pytest.mark.parametrize("name", [*SCALED, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ALSO_SCALED)])
