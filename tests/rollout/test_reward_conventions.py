@@ -19,7 +19,6 @@ from nemo_rl.data.rows import Row
 from nemo_rl.errors import UserError
 from nemo_rl.rollout.rewards.arguments import Sample
 from nemo_rl.rollout.rewards.classifier import Classifier
-from nemo_rl.rollout.rewards.function import Call, Function
 from nemo_rl.rollout.rewards.manager import RewardManager, RewardSettings
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -114,7 +113,7 @@ def test_an_annotation_may_name_what_only_a_type_checker_imports():
     def reward(outputs: list[str], tokenizer: NotImported):  # noqa: F821
         return [len(text) for text in outputs]
 
-    assert Call(Function(reward, 60), [Sample(Row(""), "abc")], None).scores() == {"reward": [3]}
+    assert score(reward, ["abc"])[0] == [3]
 
 
 _SANDBOX = """
